@@ -1,0 +1,74 @@
+"""Recognise a file by its content and read its list of tensors."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+from weakref import WeakValueDictionary
+
+from ...errors import TriptychError
+from ..identity import SAMPLES, Stamp, opened, status
+from . import gguf_file, msgpack_file, pickle_file, safetensors_file
+from .contents import Contents, cut_off, damaged
+
+
+@dataclass(frozen=True, eq=False)
+class Container:
+    contents: Contents
+    stamp: Stamp
+
+
+_in_use: WeakValueDictionary[Path, Container] = WeakValueDictionary()
+
+
+def _reader(path: Path, head: bytes, size: int) -> Callable[[Path, BinaryIO, int], Contents]:
+    def not_a_model(what: str) -> TriptychError:
+        return TriptychError(f"{path.name} is {what}. Download the model again, with the site's download button.")
+
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not head:
+        raise not_a_model("empty (0 bytes)")
+    if head.startswith(b"GGUF"):
+        return gguf_file.read
+    if head.startswith(b"PK\x03\x04"):
+        return pickle_file.read_zip
+    if head[8:9] == b"{" and head[7] == 0:
+        return safetensors_file.read
+    if text.startswith(b"version https://git-lfs"):
+        raise not_a_model("a Git LFS pointer, not the model itself")
+    if text.startswith(b"<"):
+        raise not_a_model("a web page, not a model")
+    if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+        return pickle_file.read_legacy
+    if size < 9:
+        raise cut_off(path, 9, size, exact=False)
+    if head[0] in msgpack_file.MAP_MARKS:
+        return msgpack_file.read
+    if not any(head):
+        raise not_a_model("filled with zeros, like a download that did not finish")
+    raise not_a_model("not a safetensors, PyTorch, GGUF or Flax file")
+
+
+def open_container(path: Path) -> Container:
+    known = _in_use.get(path)
+    if known is not None and known.stamp.holds():
+        return known
+    with opened(path) as raw:
+        seen = status(raw)
+        size, file = seen[0], io.BufferedReader(raw)
+        read = _reader(path, file.read(256), size)
+        file.seek(0)
+        try:
+            contents = read(path, file, size)
+        except (TriptychError, ImportError):
+            raise
+        except Exception as error:  # json, zipfile, msgpack and torch each have their own ways to meet bad bytes
+            raise damaged(path, "its list of tensors cannot be read") from error
+    tensors = contents.tensors.values()
+    if any(stored.loaded is not None for stored in tensors):
+        middles = list(range(0, size, size // SAMPLES + 1))
+    else:
+        middles = [offset + length // 2 for stored in tensors for offset, length in stored.extents]
+    container = _in_use[path] = Container(contents, Stamp.take(path, seen, contents.header_size, middles))
+    return container

@@ -1,0 +1,68 @@
+"""A file's one identity, used by the cache, by ComfyUI's IS_CHANGED and around each encode."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+
+from ..errors import TriptychError
+
+SAMPLES, SAMPLE_BYTES = 128, 32  # few enough for a cold hard disk
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[FileIO]:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            yield file
+    except FileNotFoundError as error:
+        raise TriptychError(f"{path} is not there. Put it back, or choose another file.") from error
+    except OSError as error:
+        raise TriptychError(f"{path} could not be read: {error.strerror or error}.") from error
+
+
+def status(file: FileIO) -> tuple[int, ...]:
+    """Size, times and file id. On Windows ctime is the time of creation, which says nothing."""
+    stat = os.fstat(file.fileno())
+    return stat.st_size, stat.st_mtime_ns, stat.st_ino, 0 if os.name == "nt" else stat.st_ctime_ns
+
+
+def _digest(file: FileIO, spots: Sequence[tuple[int, int]]) -> str:
+    digest = hashlib.sha256()
+    for offset, size in spots:
+        file.seek(offset)
+        digest.update(file.read(size))
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """Fine-tunes share headers and sizes, and copies can keep mtimes, so the tensors are sampled too."""
+
+    path: Path
+    status: tuple[int, ...]
+    spots: tuple[tuple[int, int], ...]
+    digest: str
+
+    @classmethod
+    def take(cls, path: Path, seen: tuple[int, ...], header_size: int, middles: Sequence[int]) -> "Stamp":
+        """`seen` is the status from before the header was read, and `middles` are offsets inside the tensors."""
+        step = -(-len(middles) // SAMPLES) or 1
+        spots = ((0, header_size), *((offset, SAMPLE_BYTES) for offset in sorted(middles)[::step]))
+        with opened(path) as file:
+            stamp = cls(path, seen, spots, _digest(file, spots))
+            if status(file) != seen:
+                raise stamp.changed()
+        return stamp
+
+    def holds(self) -> bool:
+        with opened(self.path) as file:
+            return status(file) == self.status and _digest(file, self.spots) == self.digest
+
+    def changed(self) -> TriptychError:
+        return TriptychError(
+            f"{self.path.name} changed on disk after it was loaded. Load it again (in ComfyUI, run the workflow again)."
+        )

@@ -1,0 +1,38 @@
+"""The command line. Commands import torch only when they run, so that --help is quick."""
+
+import logging
+import sys
+
+import typer
+
+from ..errors import TriptychError
+from ..notices import log
+from . import encode, files
+
+app = typer.Typer(
+    help="Turn prompts into conditioning, with any mix of text encoders.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # help texts have square brackets
+)
+for command in (encode.encode, files.inspect, files.convert, files.slider):
+    app.command()(command)
+app.add_typer(files.cache, name="cache")
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        typer.echo(record.getMessage().replace("Triptych:", "Notice:", 1), err=True)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):  # a Windows console may lack the letters of a prompt or path
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    log.handlers, log.propagate = [_Notices()], False
+    try:
+        app(prog_name="triptych")
+    except TriptychError as error:
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(1)

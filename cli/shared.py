@@ -1,0 +1,47 @@
+"""Options and displays that several commands have."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from ..configs.recipes import PARTS
+
+DEFAULT_ENCODER = "google/flan-t5-small"
+SOURCE_HELP = "A file, folder or hub id. For one encoder of several, put its part first: clip_l=SOURCE."
+
+Part = Annotated[str | None, typer.Option(help="Which encoder of a file that has several: clip_l, clip_g, t5, llm.")]
+Subfolder = Annotated[str | None, typer.Option(help="A folder inside the source, such as text_encoder_3.")]
+Tokenizer = Annotated[str | None, typer.Option(help="The T5's or LLM's vocabulary: a file, folder or hub id.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, or a torch device such as cuda:1.")]
+Precision = Annotated[str, typer.Option(help="auto, fp32 or bf16.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing file.")]
+
+
+def split_part(value: str) -> tuple[str | None, str]:
+    part, _, rest = value.partition("=")
+    return (part, rest) if part in PARTS and "=" in value else (None, value)
+
+
+def anchored(source: str | None) -> str | None:
+    """A path that means the same in another working folder. A hub id stays as it is."""
+    return os.path.abspath(source) if source and os.path.exists(source) else source
+
+
+def load_arguments(source: str | None, part: str | None = None, **more: Any) -> dict[str, Any]:
+    if not source:
+        typer.echo(f"No --encoder was given, so {DEFAULT_ENCODER} is used.", err=True)
+    named, source = split_part(source or DEFAULT_ENCODER)
+    return {"source": anchored(source), "part": named or part, **more}
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True)) as bar:
+        task = bar.add_task(label, total=None, visible=False)
+        yield lambda done, total: bar.update(task, completed=done, total=total, visible=True)

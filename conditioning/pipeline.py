@@ -1,0 +1,232 @@
+"""Encoders combined for a target: tokenize, cache, encode, weight, assemble."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..configs.recipes import Recipe, Slot
+from ..encoders.encoder import Encoder, Source
+from ..encoders.runtime import Runtime
+from ..errors import PromptError, TriptychError, check_choice
+from ..model_management import dtype_name
+from ..notices import gathering, notify
+from ..tokenizers.reader import Reading
+from .assembly import assemble, zero_part
+from .member import Member, Pairs
+from .prompts import Controls, Tokens, as_tokens, read_prompt
+from .result import Conditioning
+from .seating import resolve_template, seat
+from .states import Work
+from .weighting import Part, encode_parts
+
+STAND_INS = ("stock", "zeros", "empty")
+BATCH_ROWS = 1536  # for the widest encoder; enough to hide the cost of fetching the weights
+TokenDict = Mapping[str, Sequence[Pairs]]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """What a host's other nodes may change about an encode."""
+
+    layer: int | None = None  # clip skip
+    projected: bool | None = None
+    replaced: Mapping[str, Callable[[Sequence[Pairs]], Part]] = field(default_factory=dict)  # by the slot's key
+
+
+def _usage(member: Member, chunks: Sequence[Pairs], work: Work) -> str:
+    pad, end = member.slot.pad, member.slot.end
+    tokens = sum(not isinstance(pair[0], int) or pair[0] != pad for chunk in chunks for pair in chunk)
+    tokens += len(chunks) * (pad == end)
+    cost = f"{work.seconds:.2f} s" if work.computed else "cache hit"
+    return (
+        f"{member.encoder.name}: {tokens} tokens in {len(chunks)} chunk{'s' * (len(chunks) != 1)}, {work.device}, "
+        f"{member.encoder.checkpoint.stored_as} weights, {dtype_name(work.numerics.compute)} products, {cost}"
+    )
+
+
+def _finished(member: Member, chunks: Sequence[Pairs], part: Part, strength: float) -> Part:
+    kept = member.kept_rows([pair[0] for pair in chunks[0]]) if chunks else slice(None)
+    return Part(
+        None if part.hidden is None else part.hidden[..., kept, :] * strength,
+        None if part.pooled is None else part.pooled * strength,
+        None if part.mask is None else part.mask[:, kept],
+    )
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    recipe: Recipe
+    members: dict[str, Member]
+    stand_in: str = "stock"
+    max_length: int | None = None
+    embeddings: tuple[Source, ...] = ()
+
+    def read(
+        self, text: str, controls: Controls, options: Mapping[str, Any] | None = None, template: str | None = None
+    ) -> dict[str, Reading]:
+        controls = replace(controls, max_length=controls.max_length or self.max_length)
+        return read_prompt(self.recipe, self.members, text, controls, self.embeddings, options or {}, template)
+
+    def tokenize(self, text: str, controls: Controls) -> Tokens:
+        return as_tokens(self.read(text, controls), controls)
+
+    def encode(
+        self,
+        text: str,
+        syntax: str = "comfy",
+        weighting: str = "comfy",
+        texts: Mapping[str, str] | None = None,
+        strengths: Mapping[str, float] | None = None,
+        max_length: int | None = None,
+    ) -> Conditioning:
+        """`texts` and `strengths` go by clip_l, clip_g, t5 and llm. A strength of 0 leaves that encoder out."""
+        tokens = self.tokenize(text, Controls(syntax, weighting, texts or {}, strengths or {}, max_length))
+        return self.encode_tokens(tokens, Runtime(), Steps())
+
+    def encode_many(
+        self,
+        prompts: Iterable[str],
+        syntax: str = "plain",
+        weighting: str = "comfy",
+        strengths: Mapping[str, float] | None = None,
+        max_length: int | None = None,
+    ) -> Iterator[Conditioning]:
+        """Results in the prompts' order, computed a batch at a time, without the cache."""
+        if isinstance(prompts, str):
+            raise TriptychError("encode_many takes a list of prompts. For a single one, use encode.")
+        controls = Controls(syntax, weighting, {}, strengths or {}, max_length)
+
+        def results() -> Iterator[Conditioning]:
+            for number, result in enumerate(self.encode_each(prompts, controls), 1):
+                if isinstance(result, PromptError):
+                    raise PromptError(f"Prompt {number}: {result}")
+                yield result
+
+        return results()
+
+    def encode_each(self, prompts: Iterable[str], controls: Controls) -> Iterator[Conditioning | PromptError]:
+        """As encode_many, but a bad prompt gives its error in its place."""
+        waiting: list[Tokens | PromptError] = []
+        rows = 0
+
+        def flush() -> Iterator[Conditioning | PromptError]:
+            good = [tokens for tokens in waiting if isinstance(tokens, Tokens)]
+            results = self._encode(good, controls, Runtime(cached=False), Steps(), logged=False)
+            yield from (next(results) if isinstance(tokens, Tokens) else tokens for tokens in waiting)
+            waiting.clear()
+
+        for text in prompts:
+            try:
+                tokens = self.tokenize(text, controls)
+            except PromptError as error:
+                waiting.append(error)
+                continue
+            cost = max((self._cost(member, tokens[key]) for key, member in self.members.items()), default=77)
+            if rows + cost > BATCH_ROWS:
+                yield from flush()
+                rows = 0
+            waiting.append(tokens)
+            rows += cost
+        yield from flush()
+
+    @staticmethod
+    def _cost(member: Member, chunks: Sequence[Pairs]) -> int:
+        """Rows that are held while a batch runs. Zeroed padding is not computed, and costs less."""
+        rows = sum(map(len, chunks))
+        if member.slot.every_layer:
+            return rows * 3
+        return max(rows // 8, sum(member.job(chunks[0]).mask or [1] * rows)) if member.slot.zero_padding else rows
+
+    def encode_tokens(self, tokens: TokenDict, runtime: Runtime, steps: Steps) -> Conditioning:
+        controls = tokens.controls if isinstance(tokens, Tokens) else Controls()
+        (result,) = self._encode([tokens], controls, runtime, steps)
+        if isinstance(result, PromptError):
+            raise result
+        return result
+
+    def _stand_in(self, slot: Slot, chunks: Sequence[Pairs]) -> Part | None:
+        """For an encoder that is absent or at strength 0. None leaves it to the recipe, which is stock's way."""
+        if self.stand_in == "stock" and self.recipe.optional:
+            return None
+        member = self.members.get(slot.key)
+        width = member.encoder.architecture.width if member else slot.width
+        # Beside another CLIP, the zeros must be as long as its rows.
+        return zero_part(slot, width, sum(map(len, chunks)) if slot.fill_chunks else None)
+
+    def _slot_parts(
+        self, slot: Slot, prompts: list[Sequence[Pairs]], controls: Controls, runtime: Runtime, steps: Steps
+    ) -> tuple[list[Part | None], list[str]]:
+        member, strength = self.members.get(slot.key), controls.strengths.get(slot.part, 1.0)
+        if slot.fill_chunks and self.recipe.optional and not any(prompts):  # the SD3 node's empty_padding = none
+            return [None] * len(prompts), []
+        if member is None or (strength == 0 and self.stand_in != "empty"):
+            usage = [f"{member.encoder.name}: left out"] * len(prompts) if member else []
+            return [self._stand_in(slot, chunks) for chunks in prompts], usage
+        if strength == 0:
+            empty, strength = self.tokenize("", Controls())[slot.key], 1.0
+            prompts = [empty * (len(chunks) if slot.fill_chunks else 1) for chunks in prompts]
+        if slot.key in steps.replaced:
+            if controls.weighting != "comfy":
+                raise TriptychError("Another node has taken over this CLIP's weighting. Set weighting to comfy.")
+            parts, usage = [steps.replaced[slot.key](chunks) for chunks in prompts], []
+        else:
+            tap = member.tap(steps.layer, steps.projected, member.needs_rows)
+            parts, work = encode_parts(member, prompts, tap, controls.weighting, runtime)
+            usage = [_usage(member, chunks, work) for chunks in prompts]
+        return [_finished(member, *pair, strength) for pair in zip(prompts, parts, strict=True)], usage
+
+    def _encode(
+        self, batch: Sequence[TokenDict], controls: Controls, runtime: Runtime, steps: Steps, logged: bool = True
+    ) -> Iterator[Conditioning | PromptError]:
+        if not batch:
+            return
+        if absent := [key for key in self.members if key not in batch[0]]:
+            raise TriptychError(f"This node gave no tokens for {absent[0]}, so it does not suit {self.recipe.name}.")
+        with gathering() as shared:
+            done = {
+                slot.key: self._slot_parts(slot, [t.get(slot.key, []) for t in batch], controls, runtime, steps)
+                for slot in self.recipe.slots
+            }
+        used = [key for key, member in self.members.items() if controls.strengths.get(member.slot.part, 1.0)]
+        for index, tokens in enumerate(batch):
+            result: Conditioning | PromptError
+            with gathering(logged) as notices:
+                if not used and self.stand_in != "empty":
+                    notify(
+                        "No encoder is connected or turned on, so the conditioning is zeros and the prompt is unread."
+                    )
+                for key in used:
+                    notify(*self.members[key].encoder.checkpoint.notices)
+                    notify(*(notice for chunk in tokens[key] for notice in getattr(chunk, "notices", ())))
+                parts = {key: part for key, (made, _) in done.items() if (part := made[index]) is not None}
+                usage = [lines[index] for _, lines in done.values() if lines]
+                try:
+                    result = Conditioning(self.recipe.name, *assemble(self.recipe, parts), notices + shared, usage)
+                except PromptError as error:
+                    result = error
+            yield result
+
+
+def combine(
+    target: str,
+    *encoders: Encoder | None,
+    template: str | None = None,
+    layer: int | None = None,
+    max_length: int | None = None,
+    stand_in: str = "stock",
+    embeddings: Source | Sequence[Source] = (),
+) -> Pipeline:
+    """Encoders in any order, for a target. docs/python.md describes the options."""
+    check_choice("stand_in", stand_in, STAND_INS)
+    Controls(max_length=max_length)
+    connected = [encoder for encoder in encoders if encoder is not None]
+    template = None if template is None else resolve_template(template)
+    recipe, members = seat(target, connected, template, layer, may_omit=stand_in == "zeros")
+    if stand_in == "empty" and (absent := [str(slot.model) for slot in recipe.slots if slot.key not in members]):
+        raise TriptychError(
+            f"Only {absent[0]} itself can encode the empty prompt that stands in for it. Connect it and set its "
+            "strength to 0, or choose another stand_in."
+        )
+    folders = (embeddings,) if isinstance(embeddings, (str, os.PathLike)) else tuple(embeddings)
+    return Pipeline(recipe, members, stand_in, max_length, folders)

@@ -1,0 +1,119 @@
+"""Raw outputs for an encoder's chunks: exact shortcuts first, then the cache, then one pass for the rest."""
+
+import hashlib
+import time
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..encoders.batch import Job, Outputs, Tap
+from ..encoders.runtime import Runtime
+from ..model_management import Numerics
+from .cache import CACHE
+from .member import Member
+
+FORMAT = 1  # raise it whenever the same key would now give other numbers
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one call cost."""
+
+    device: torch.device
+    numerics: Numerics
+    computed: int  # sequences; 0 is a cache hit
+    seconds: float
+
+
+@dataclass(frozen=True)
+class _Plan:
+    job: Job  # what is computed or looked up
+    prefix: Job | None = None
+    zeros: int = 0  # rows to append
+    repeats: int = 0  # copies of the last row to append
+
+
+def _shortened(job: Job, rows: int) -> Job:
+    mask = job.mask and job.mask[:rows]
+    return Job(job.tokens[:rows], None if mask is None or all(mask) else mask, job.pool)
+
+
+def _plan(member: Member, job: Job, tap: Tap) -> _Plan:
+    length, mask = len(job.tokens), job.mask
+    # Restoring a chunk's norm lets every visible row reach every other, so those must all be there.
+    causal = not member.encoder.steering.normed
+    if tap.blocks is None:
+        return _Plan(_shortened(job, job.pool + 1) if causal else job)
+    if mask is not None and member.slot.zero_padding:
+        rows = max(row for row in range(length) if mask[row] or row == 0) + 1
+        return _Plan(_shortened(job, rows), zeros=length - rows)
+    if mask is not None and length > 2 and mask[0] and not any(mask[1:]) and len(set(job.tokens[1:])) == 1:
+        # Padding that sees a single key takes its value wherever it stands, so all those rows are equal.
+        return _Plan(_shortened(job, 2), repeats=length - 2)
+    rows = member.prefix_rows(job.tokens) if causal and tap.blocks else 0
+    if rows and (mask is None or all(mask[:rows])):
+        return _Plan(Job(job.tokens[rows:], mask and mask[rows:]), Job(job.tokens[:rows], shared=True))
+    return _Plan(job)
+
+
+def _key(setting: str, *jobs: Job | None) -> str:
+    digest = hashlib.sha256(setting.encode())
+    for job in filter(None, jobs):
+        ids = [token if isinstance(token, int) else None for token in job.tokens]
+        digest.update(repr((ids, job.mask, job.pool, job.shared)).encode())
+        for token in job.tokens:
+            if not isinstance(token, int):
+                digest.update(token.contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def _restored(plan: _Plan, output: Outputs, prefix: Outputs | None, zero_padding: bool) -> Outputs:
+    if "hidden" not in output:
+        return dict(output)
+    hidden = output["hidden"]
+    if zero_padding and plan.job.mask is not None:
+        hidden = hidden * torch.tensor(plan.job.mask)[:, None]
+    last = hidden[..., -1:, :]
+    tail = (last if plan.repeats else torch.zeros_like(last)).expand(*last.shape[:-2], plan.repeats + plan.zeros, -1)
+    return {**output, "hidden": torch.cat([*([prefix["hidden"]] if prefix else []), hidden, tail], -2)}
+
+
+def raw_outputs(member: Member, jobs: list[Job], tap: Tap, runtime: Runtime) -> tuple[list[Outputs], Work]:
+    """Each job's `hidden` is the caller's to edit."""
+    began, encoder = time.perf_counter(), member.encoder
+    encoder.checkpoint.verify()
+    device, numerics = encoder.resolve(runtime, member.slot.storage)
+    patches = runtime.patches.get(member.slot.key)
+    patched = "" if patches is None else patches.digest
+    cached = runtime.cached and patched is not None
+    setting = repr((FORMAT, encoder.checkpoint.identity, patched, encoder.steering.digest, tap, numerics, device.type))
+
+    plans = [_plan(member, job, tap) for job in jobs]
+    keys = [
+        (_key(setting, plan.prefix) if plan.prefix else None, _key(setting, plan.prefix, plan.job)) for plan in plans
+    ]
+    known: dict[str, Outputs] = {}
+    wanted: dict[str, Job] = {}
+    for plan, (prefix_key, key) in zip(plans, keys, strict=True):
+        past: torch.Tensor | Job | None = None
+        for name, job in ((prefix_key, plan.prefix), (key, plan.job)):
+            if name is None or job is None:
+                continue
+            if name not in known and name not in wanted:
+                if cached and (found := CACHE.get(name)):
+                    known[name] = found
+                else:
+                    wanted[name] = replace(job, past=past)
+            past = known[name].get("past") if name in known else wanted[name]
+    used = device
+    if wanted:
+        outputs, used = encoder.run(list(wanted.values()), tap, device, numerics, runtime, patches)
+        fresh = dict(zip(wanted, outputs, strict=True))
+        if cached and used == device:
+            CACHE.put(fresh)
+        known |= fresh
+    results = [
+        _restored(plan, known[key], known[prefix_key] if prefix_key else None, member.slot.zero_padding)
+        for plan, (prefix_key, key) in zip(plans, keys, strict=True)
+    ]
+    return results, Work(used, numerics, len(wanted), time.perf_counter() - began)

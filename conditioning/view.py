@@ -1,0 +1,51 @@
+"""The token view: what each encoder reads, as data for the page and as text. No encoder runs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..tokenizers.chunking import Token
+from ..tokenizers.reader import Reading
+from .member import Member
+
+
+def _cell(token: Token, member: Member) -> dict[str, Any]:
+    if not isinstance(token.id, int):
+        fits = len(token.id) == member.encoder.architecture.width
+        kind, text = "embedding" if fits else "ignored", f"embedding:{token.label}"
+    elif token.label is not None:
+        kind, text = "unreadable", token.label
+    else:
+        kind, text = "word" if token.word else "control", member.encoder.vocabulary.shown(token.id)
+    return {"text": text, "weight": token.weight, "kind": kind}
+
+
+def _chunk(tokens: list[Token], member: Member) -> dict[str, Any]:
+    words = max((row + 1 for row, token in enumerate(tokens) if token.word), default=member.slot.start is not None)
+    shown = words + (member.slot.end is not None)
+    return {"tokens": [_cell(token, member) for token in tokens[:shown]], "padding": len(tokens) - shown}
+
+
+def token_view(members: Mapping[str, Member], readings: Mapping[str, Reading]) -> dict[str, Any]:
+    encoders = [
+        {"name": member.encoder.name, "chunks": [_chunk(chunk, member) for chunk in readings[key].chunks]}
+        for key, member in members.items()
+    ]
+    notices = dict.fromkeys(notice for key in members for notice in readings[key].notices)
+    return {"encoders": encoders, "notices": list(notices)}
+
+
+def _spelled(cell: dict[str, Any]) -> str:
+    text = cell["text"].strip().replace("\n", "\\n") or repr(cell["text"])
+    text = f"<{cell['kind']} {text}>" if cell["kind"] in ("unreadable", "ignored") else text
+    return text if cell["weight"] == 1 else f"{text}:{cell['weight']:g}"
+
+
+def as_text(view: dict[str, Any]) -> str:
+    lines = []
+    for encoder in view["encoders"]:
+        chunks = encoder["chunks"]
+        lines.append(f"{encoder['name']}: {sum(len(chunk['tokens']) for chunk in chunks)} tokens")
+        for number, chunk in enumerate(chunks, 1):
+            padding = f" (+{chunk['padding']} padding)" * bool(chunk["padding"])
+            lines.append(f"  chunk {number}: {' | '.join(map(_spelled, chunk['tokens']))}{padding}")
+    return "\n".join([*lines, *(f"Notice: {notice}" for notice in view["notices"])])

@@ -1,0 +1,64 @@
+"""One encoder's part of the conditioning: its chunks' raw outputs, weighted and joined."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..encoders.batch import Job, Outputs, Tap
+from ..encoders.runtime import Runtime
+from .member import Member, Pairs
+from .states import Work, raw_outputs
+
+WEIGHTINGS = ("comfy", "a1111")
+
+
+@dataclass(frozen=True)
+class Part:
+    hidden: torch.Tensor | None  # [1, rows, width], or [1, blocks, rows, width]
+    pooled: torch.Tensor | None  # [1, width]
+    mask: torch.Tensor | None  # [1, rows]
+
+
+def _jobs(member: Member, chunks: Sequence[Pairs], tap: Tap, weighting: str) -> list[tuple[Job, Job | None]]:
+    """Each chunk's job, and that of its baseline if it needs one."""
+    if not chunks:
+        return [(member.empty(member.slot.chunk or 0 if member.slot.fill_chunks else 0), None)]
+    if tap.blocks is None:  # the pooled vector is the first chunk's, and is never weighted
+        return [(member.job(chunks[0]), None)]
+    weighted = [weighting == "comfy" and any(pair[1] != 1.0 for pair in chunk) for chunk in chunks]
+    return [(member.job(c), member.empty(len(c)) if w else None) for c, w in zip(chunks, weighted, strict=True)]
+
+
+def _part(
+    chunks: Sequence[Pairs], jobs: list[tuple[Job, Job | None]], outputs: dict[Job, Outputs], weighting: str
+) -> Part:
+    first = outputs[jobs[0][0]]
+    pooled = first["pooled"][None].clone() if "pooled" in first else None
+    if "hidden" not in first:
+        return Part(None, pooled, None)
+    for chunk, (job, baseline) in zip(chunks, jobs, strict=False):
+        if baseline is not None:
+            rows = [row for row, pair in enumerate(chunk) if pair[1] != 1.0]
+            z, empty = outputs[job]["hidden"], outputs[baseline]["hidden"][..., rows, :]
+            weights = torch.tensor([float(chunk[row][1]) for row in rows])[:, None]
+            z[..., rows, :] = (z[..., rows, :] - empty) * weights + empty
+    hidden = torch.cat([outputs[job]["hidden"] for job, _ in jobs], -2)[None]
+    if weighting == "a1111" and chunks:
+        before = hidden.mean(dtype=torch.float64)
+        hidden *= torch.tensor([float(pair[1]) for chunk in chunks for pair in chunk])[:, None]
+        if after := hidden.mean(dtype=torch.float64):
+            hidden *= float(before / after)
+    mask = [seen for job, _ in jobs for seen in job.mask or [True] * len(job.tokens)]
+    return Part(hidden, pooled, torch.tensor([mask], dtype=torch.int64))
+
+
+def encode_parts(
+    member: Member, prompts: Sequence[Sequence[Pairs]], tap: Tap, weighting: str, runtime: Runtime
+) -> tuple[list[Part], Work]:
+    """All chunks of all these prompts, with their baselines, share one pass over the weights."""
+    planned = [_jobs(member, chunks, tap, weighting) for chunks in prompts]
+    jobs = [job for pairs in planned for pair in pairs for job in pair if job is not None]
+    raw, work = raw_outputs(member, jobs, tap, runtime)
+    outputs = dict(zip(jobs, raw, strict=True))
+    return [_part(chunks, pairs, outputs, weighting) for chunks, pairs in zip(prompts, planned, strict=True)], work

@@ -1,0 +1,181 @@
+"""One recipe per target: what ComfyUI 0.33.0 computes for that model. docs/targets.md has them as a table."""
+
+from dataclasses import dataclass, replace
+
+from .architectures import Architecture
+from .known_models import KNOWN
+
+
+@dataclass(frozen=True)
+class Crop:
+    """Where the user's turn lies in a chat template's token ids."""
+
+    marker: tuple[int, ...]  # the turn starts at the last id of this run...
+    occurrence: int  # ...counted from 1; -1 is the last...
+    then: tuple[int, ...]  # ...or after these ids, where they follow it
+    stop: int | None = None  # the turn ends with this id
+
+
+@dataclass(frozen=True)
+class Slot:
+    key: str  # in ComfyUI's token dict
+    module: str  # ComfyUI's name for the encoder, on which LoRAs and tokenizer options rely
+    part: str
+    model: str | None  # a known model; None takes any
+    # Tokens
+    start: int | None = None
+    end: int | None = None
+    pad: int = 0
+    chunk: int | None = None  # rows per chunk; a CLIP's own number of positions takes its place
+    fill_chunks: bool = False
+    first_chunk_only: bool = False
+    min_length: int = 1
+    weights: bool = True  # whether (word:1.2) is syntax
+    embeddings: bool = True  # whether embedding:name is
+    template: str | None = None
+    own_turns: tuple[str, ...] = ()  # a prompt that starts with one of these gets no template
+    # Forward pass
+    layer: int | None = None  # None: the last block, with the final norm
+    norm: bool = True  # whether any other layer gets the final norm
+    masked: bool = False
+    pooled: str | None = None  # plain or projected
+    rope_scaling: bool = False  # ComfyUI applies none, whatever the model's config says
+    storage: str = "file"  # see model_management.negotiate
+    # Output
+    zero_padding: bool = False
+    empty_has_end: bool = True  # whether the baseline for weights holds the end token
+    crop: Crop | None = None
+    crops_prefix: bool = False
+    mask_output: str | None = None  # always, or if_padded
+    every_layer: str | None = None  # the extra that takes all blocks' outputs
+
+    @property
+    def width(self) -> int:
+        return KNOWN[self.model].width if self.model else 0
+
+    def admits(self, architecture: Architecture) -> bool:
+        return self.model is None or KNOWN[self.model].admits(architecture)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    slots: tuple[Slot, ...]  # their pooled vectors are joined in this order
+    cond: tuple[tuple[str, ...], ...]  # keys in a group are joined by channel, and groups by row
+    optional: bool = False  # whether the model runs with any encoder left out
+    idle: tuple[Slot, ...] = ()  # never encoded, but stock's nodes expect their tokens
+    advised_rows: int | None = None
+
+    def needs_rows(self, slot: Slot) -> bool:
+        return slot.every_layer is not None or any(slot.key in group for group in self.cond)
+
+
+# The instructions that these models were trained with, by their makers.
+HUNYUAN_VIDEO_TEMPLATE = (
+    "<|start_header_id|>system<|end_header_id|>\n\nDescribe the video by detailing the following aspects: "
+    "1. The main content and theme of the video."
+    "2. The color, shape, size, texture, quantity, text, and spatial relationships of the objects."
+    "3. Actions, events, behaviors temporal relationships, physical movement changes of the objects."
+    "4. background environment, light, style and atmosphere."
+    "5. camera angles, movements, and transitions used in the video:<|eot_id|>"
+    "<|start_header_id|>user<|end_header_id|>\n\n{}<|eot_id|>"
+)
+QWEN_TURN = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+QWEN_IMAGE_TEMPLATE = (
+    "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, "
+    "spatial relationships of the objects and background:<|im_end|>\n" + QWEN_TURN
+)
+
+_L = Slot("l", "clip_l", "clip_l", "CLIP-L", 49406, 49407, 49407, chunk=77, fill_chunks=True, storage="base")
+_POOLED_L = replace(_L, pooled="plain")
+_XL_L = replace(_L, layer=-2, norm=False)
+_G = replace(_XL_L, key="g", module="clip_g", part="clip_g", model="CLIP-G", pad=0, pooled="projected")
+_T5 = Slot("t5xxl", "t5xxl", "t5", "T5-XXL", end=1)
+_JOINT_T5 = replace(_T5, storage="narrower")
+_MASKED_T5 = replace(_T5, masked=True, mask_output="always")
+_UMT5 = Slot("umt5xxl", "umt5xxl", "t5", "UMT5-XXL", end=1, embeddings=False, masked=True, zero_padding=True)
+_LLAMA = Slot("llama", "llama", "llm", "Llama-3.1-8B", 128000, pad=128009, norm=False, masked=True, storage="narrower")
+_HUNYUAN_LLAMA = replace(
+    _LLAMA,
+    model="LLaVA-Llama-3",
+    pad=128258,
+    template=HUNYUAN_VIDEO_TEMPLATE,
+    layer=-3,
+    crop=Crop((128006, 882, 128007), -1, (271,), stop=128009),
+    crops_prefix=True,
+    mask_output="if_padded",
+)
+_QWEN = Slot("qwen3_4b", "qwen3_4b", "llm", "Qwen3-4B", pad=151643, weights=False, norm=False, masked=True)
+_QWEN_VL = replace(
+    _QWEN,
+    key="qwen25_7b",
+    module="qwen25_7b",
+    model="Qwen2.5-VL-7B",
+    embeddings=False,
+    template=QWEN_IMAGE_TEMPLATE,
+    own_turns=("<|im_start|>", "<|start_header_id|>"),
+    crop=Crop((151644,), 2, (872, 198)),
+    crops_prefix=True,
+    mask_output="if_padded",
+)
+
+
+def _alone(name: str, slot: Slot, idle: tuple[Slot, ...] = ()) -> Recipe:
+    return Recipe(name, (slot,), ((slot.key,),), idle=idle)
+
+
+RECIPES = {
+    recipe.name: recipe
+    for recipe in (
+        _alone("sd15", _POOLED_L),
+        Recipe("sdxl", (_XL_L, _G), (("l", "g"),)),
+        _alone("sdxl_refiner", _G, idle=(_L,)),
+        Recipe(
+            "sd3",
+            (replace(_XL_L, pooled="plain"), _G, replace(_JOINT_T5, min_length=77)),
+            (("l", "g"), ("t5xxl",)),
+            optional=True,
+            advised_rows=400,
+        ),
+        Recipe("flux", (_POOLED_L, replace(_JOINT_T5, min_length=256)), (("t5xxl",),)),
+        _alone("chroma", replace(_T5, empty_has_end=False)),
+        _alone("pixart", replace(_T5, empty_has_end=False)),
+        _alone("mochi", replace(_MASKED_T5, min_length=256)),
+        _alone("ltxv", replace(_MASKED_T5, min_length=128)),
+        _alone("wan", replace(_UMT5, min_length=512)),
+        Recipe("hunyuan_video", (_POOLED_L, _HUNYUAN_LLAMA), (("llama",),)),
+        Recipe(
+            "hidream",
+            (
+                replace(_L, pooled="projected"),
+                _G,
+                replace(_JOINT_T5, min_length=128, chunk=128, first_chunk_only=True, masked=True),
+                replace(_LLAMA, min_length=128, every_layer="conditioning_llama3"),
+            ),
+            (("t5xxl",),),
+            optional=True,
+        ),
+        _alone("qwen_image", _QWEN_VL),
+        _alone("z_image", replace(_QWEN, template=QWEN_TURN, layer=-2, mask_output="always")),
+    )
+}
+TARGETS = (*RECIPES, "raw")
+PARTS = ("clip_l", "clip_g", "t5", "llm")
+
+
+def raw_recipe(architecture: Architecture) -> Recipe:
+    """One encoder's own hidden states, unpadded. Its start, end and pad ids come from its vocabulary."""
+    like = {"clip_l": _L, "clip_g": _G, "t5": _T5, "llm": _LLAMA}[architecture.part]
+    slot = Slot(like.key, like.module, like.part, None, rope_scaling=True, crops_prefix=True, mask_output="always")
+    pooled = "plain" if architecture.family == "clip" else None
+    return _alone("raw", replace(slot, norm=False, pooled=pooled))
+
+
+def targets_for(*architectures: Architecture) -> list[str]:
+    """The targets that have a slot for each of these encoders."""
+    fitting = [
+        recipe.name
+        for recipe in RECIPES.values()
+        if all(any(slot.admits(architecture) for slot in recipe.slots) for architecture in architectures)
+    ]
+    return fitting + ["raw"] * (len(architectures) == 1)

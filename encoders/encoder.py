@@ -1,0 +1,211 @@
+"""The Encoder handle, and `load`."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..checkpoints import control_vectors, hub, writing
+from ..checkpoints.checkpoint import Checkpoint, open_checkpoint
+from ..configs.architectures import Architecture
+from ..configs.known_models import model_name
+from ..configs.recipes import PARTS
+from ..errors import TriptychError, check_choice
+from ..model_management import PRECISIONS, Numerics, negotiate, pick_device
+from ..notices import notify
+from ..tokenizers import formats
+from ..tokenizers.syntax import check_prompt
+from ..tokenizers.vocabulary import Vocabulary, t5_vocabulary
+from .batch import Job, Outputs, Tap
+from .forward import forward
+from .placement import place, working_set
+from .runtime import Runtime
+from .steering import Steering
+from .transfer import Feed, Resident
+from .vocabularies import find_vocabulary, shipped
+from .weights import Patches, Weights
+
+Source = str | os.PathLike[str]
+MAX_ROWS = 16_384  # of one sequence, padding included
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Encoder:
+    """Where an encoder's tensors are, and how to run them. It holds no weights and no open file."""
+
+    checkpoint: Checkpoint
+    device: str = "auto"
+    precision: str = "auto"
+    tokenizer: Source | None = None
+    host_vocabularies: tuple[Path, ...] = ()
+    steering: Steering = field(default_factory=Steering)
+    _residents: set[Resident] = field(default_factory=set)
+    _vocabulary: list[Vocabulary] = field(default_factory=list)  # found at first use; steered copies share it
+
+    def __repr__(self) -> str:
+        return f"<Encoder {self.name} from {self.checkpoint.bundle.label}>"
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.checkpoint.architecture
+
+    @cached_property
+    def name(self) -> str:
+        return model_name(self.architecture)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        if not self._vocabulary:
+            self._vocabulary.append(find_vocabulary(self.checkpoint, self.tokenizer, self.host_vocabularies))
+        return self._vocabulary[0]
+
+    def tokenize(self, text: str) -> list[int]:
+        """Ids with the start and end tokens, and no padding. Brackets are text."""
+        check_prompt(text)
+        return self.vocabulary.wrapped(text)
+
+    def hidden_states(self, ids: Any, mask: Any = None, layer: int | None = None) -> torch.Tensor:
+        """Float32 [batch, tokens, width]: the last block with the final norm, or transformers' hidden_states[layer]."""
+        depth = self.architecture.depth
+        if layer is not None and (not isinstance(layer, int) or not -depth - 1 <= layer <= depth):
+            raise TriptychError(f"{self.name} has layers {-depth - 1} to {depth}, not {layer}.")
+        try:
+            ids = torch.as_tensor(ids)
+            seen = torch.ones_like(ids) if mask is None else torch.as_tensor(mask)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise TriptychError("ids and mask must be numbers in rows of one length. Pad the shorter rows.") from error
+        if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or seen.shape != ids.shape:
+            raise TriptychError(
+                f"ids must be whole numbers of shape [batch, tokens], and the mask of the same shape; "
+                f"found {list(ids.shape)} and {list(seen.shape)}."
+            )
+        rows = zip(ids.long().tolist(), seen.bool().tolist(), strict=True)
+        jobs = [Job(tuple(row), None if all(visible) else tuple(visible)) for row, visible in rows]
+        blocks = depth if layer is None else layer % (depth + 1)
+        tap = Tap(blocks, norm=layer is None or (blocks == depth and self.architecture.family != "clip"))
+        runtime = Runtime()
+        self.checkpoint.verify()
+        outputs, _ = self.run(jobs, tap, *self.resolve(runtime), runtime)
+        return torch.stack([output["hidden"] for output in outputs])
+
+    def steer(
+        self, source: Source, weight: float = 1.0, keep_norm: bool = True, select: str | None = None
+    ) -> "Encoder":
+        """A new handle with one more slider: a file, or those that `select` names in a folder."""
+        weight, steering = control_vectors.finite(weight, "The slider's weight"), self.steering
+        if select is None and not os.path.isdir(source):
+            chosen = [(Path(source), 1.0)]
+        else:
+            chosen = control_vectors.select(Path(source), select or "", self.architecture.width)
+        for path, strength in chosen:
+            steering = steering.plus(path, weight * strength, keep_norm, self.architecture)
+        return replace(self, steering=steering)
+
+    def save(
+        self,
+        destination: Source,
+        dtype: str = "auto",
+        shard_size: int | None = None,
+        overwrite: bool = False,
+        progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> list[Path]:
+        """Write the encoder in the container that the extension names, and return the files."""
+        if self.steering:
+            raise TriptychError("A slider is not part of an encoder's weights. Save the encoder without it.")
+        self.checkpoint.verify()
+        path = Path(destination)
+        vocabulary = self._vocabulary_to_save(path.suffix.lower() == ".gguf")
+        return writing.save(self.checkpoint, path, dtype, shard_size, overwrite, vocabulary, progress)
+
+    def _vocabulary_to_save(self, gguf: bool) -> dict[str, Any]:
+        try:
+            vocabulary = self.vocabulary
+        except TriptychError as error:
+            if self.tokenizer is not None:
+                raise
+            notify(f"The new file holds no vocabulary. {error}")
+            return {}
+        if self.architecture.family == "clip" and vocabulary is shipped(self.checkpoint):
+            return {}
+        if gguf:
+            return formats.to_gguf(vocabulary)
+        name, data = vocabulary.serialised()
+        return {} if self.architecture.kind == "t5" and data == t5_vocabulary().serialised()[1] else {name: data}
+
+    def resolve(self, runtime: Runtime, storage_rule: str = "file") -> tuple[torch.device, Numerics]:
+        device = runtime.forced_device or pick_device(self.device, runtime.default_device)
+        dtypes = (self.checkpoint.dtype, storage_rule, runtime.base_dtype, runtime.uncastable(device))
+        return device, negotiate(self.precision, *dtypes)
+
+    def _check(self, job: Job) -> None:
+        architecture = self.architecture
+        limit = architecture.positions or MAX_ROWS
+        if not 0 < len(job.tokens) <= limit:
+            raise TriptychError(f"{self.name} takes 1 to {limit:,} tokens at once, not {len(job.tokens):,}.")
+        for token in job.tokens:
+            if isinstance(token, int) and not 0 <= token < architecture.vocab:
+                raise TriptychError(f"{self.name} has token ids 0 to {architecture.vocab - 1}, not {token}.")
+
+    def run(
+        self,
+        jobs: list[Job],
+        tap: Tap,
+        device: torch.device,
+        numerics: Numerics,
+        runtime: Runtime,
+        patches: Patches | None = None,
+    ) -> tuple[list[Outputs], torch.device]:
+        """One pass over the weights. The outputs are on the CPU; the device is the one that made them."""
+        checkpoint = self.checkpoint
+        for job in jobs:
+            self._check(job)
+
+        def attempt(feed: Feed) -> list[Outputs]:
+            with torch.no_grad(), torch.autocast(feed.device.type, enabled=False), checkpoint.bundle.files() as files:
+                weights = Weights(checkpoint, files, numerics, patches, feed)
+                outputs, sums = forward(self.architecture, weights, jobs, tap, self.steering, runtime.tick)
+            if stage := next((stage for stage, total in sums.items() if not total.isfinite()), None):
+                added = " LoRAs, sliders or embeddings may also be too strong." * bool(patches or self.steering)
+                raise TriptychError(
+                    f"{self.name} from {checkpoint.bundle.label} gave NaN or infinity, first in {stage}. "
+                    f"The file is probably damaged: download it again.{added}"
+                )
+            return [
+                {name: torch.empty(t.shape, dtype=t.dtype).copy_(t) for name, t in output.items()} for output in outputs
+            ]
+
+        working = working_set(checkpoint, sum(len(job.tokens) for job in jobs), patches is not None)
+        return place(checkpoint, device, working, runtime.memory, self._residents, attempt)
+
+
+def locate(source: Source, subfolder: str | None = None, part: str | None = None) -> Path:
+    """The local path of a file, a folder or a hub id."""
+    if not isinstance(source, (str, os.PathLike)) or not os.fspath(source) or "\0" in os.fspath(source):
+        raise TriptychError(f"An encoder's source must be a file, a folder or a hub id, not {source!r}.")
+    if hub.is_hub_id(source):
+        return hub.fetch_model(str(source), subfolder, part)
+    # Links are not followed: the files that belong to a model lie beside the link.
+    return Path(os.path.expanduser(source), subfolder or "").absolute()
+
+
+def load(
+    source: Source,
+    part: str | None = None,
+    subfolder: str | None = None,
+    tokenizer: Source | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+) -> Encoder:
+    """Read a header. `source` is a file, an index file, a folder or a hub id."""
+    if part is not None:
+        check_choice("part", part, PARTS)
+    check_choice("precision", precision, PRECISIONS)
+    if device != "auto":
+        pick_device(device := str(device))
+    checkpoint = open_checkpoint(locate(source, subfolder, part), part)
+    notify(*checkpoint.notices)
+    return Encoder(checkpoint, device, precision, tokenizer)

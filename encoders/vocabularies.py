@@ -1,0 +1,94 @@
+"""Find an encoder's vocabulary: the one named, one that ships, in the checkpoint, beside it, then in the host."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..checkpoints import hub
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.sources import ENCODER_FOLDER, whole_name
+from ..configs.known_models import model_name, recognise
+from ..errors import TriptychError
+from ..tokenizers import formats
+from ..tokenizers.vocabulary import Vocabulary, clip_vocabulary, t5_vocabulary
+
+_SPARE_ROWS = 1024  # embedding tables are rounded up by less than this
+_MAKERS = {"umt5": "google/umt5-xxl", "t5": "google/mt5-xl"}
+
+
+def shipped(checkpoint: Checkpoint) -> Vocabulary | None:
+    """The vocabulary that ComfyUI uses for this model whatever lies beside it."""
+    architecture, known = checkpoint.architecture, recognise(checkpoint.architecture)
+    if architecture.family == "clip" and architecture.vocab == 49408:
+        return clip_vocabulary()
+    return t5_vocabulary() if known and known.name == "T5-XXL" else None
+
+
+def _in_folder(folder: Path, checkpoint: Checkpoint) -> list[Path]:
+    names = formats.IN_A_FOLDER[checkpoint.architecture.family != "t5" :]
+    return [folder / name for name in names if os.path.isfile(folder / name)]
+
+
+def _named(source: str | os.PathLike[str], checkpoint: Checkpoint) -> Vocabulary:
+    path = hub.fetch_tokenizer(str(source)) if hub.is_hub_id(source) else Path(source)
+    files = _in_folder(path, checkpoint) if os.path.isdir(path) else [path]
+    if not files or not os.path.isfile(files[0]):
+        raise TriptychError(f"There is no vocabulary at {source}. Name a tokenizer.json, a spiece.model or its folder.")
+    return formats.from_file(files[0])
+
+
+def _embedded(checkpoint: Checkpoint) -> Vocabulary | None:
+    bundle = checkpoint.bundle
+    stems = checkpoint.prefix.split(".")
+    name = "spiece_model" if checkpoint.architecture.family == "t5" else "tokenizer_json"
+    for key in (*(".".join([*stems[:count], name]) for count in reversed(range(len(stems)))), "tokenizer_json"):
+        if (data := bundle.embedded(key)) is not None:
+            return formats.from_bytes(data, bundle.label)
+    return formats.from_gguf(bundle.metadata, bundle.label)
+
+
+def _nearby(checkpoint: Checkpoint, host_folders: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
+    """Files, each with whether it is sure to be this model's."""
+    path = checkpoint.bundle.path
+    stem, folder = Path(whole_name(path.name)).stem, path.parent
+    for ending in (".spiece.model", ".model", ".tokenizer.json"):
+        if os.path.isfile(own := folder / (stem + ending)):
+            yield own, True
+    if ENCODER_FOLDER.fullmatch(folder.name):
+        sibling = folder.with_name(folder.name.replace("text_encoder", "tokenizer"))
+        yield from ((file, True) for file in _in_folder(sibling, checkpoint))
+    yield from ((file, checkpoint.own_folder) for file in _in_folder(folder, checkpoint))
+    for other in (folder / "tokenizer", folder / "google" / "umt5-xxl", *host_folders):  # the second is Wan's release
+        yield from ((file, False) for file in _in_folder(other, checkpoint))
+
+
+def _found(checkpoint: Checkpoint, host_folders: Sequence[Path]) -> Vocabulary | None:
+    architecture = checkpoint.architecture
+    if vocabulary := shipped(checkpoint) or _embedded(checkpoint):
+        return vocabulary
+    for path, sure in _nearby(checkpoint, host_folders):
+        vocabulary = formats.from_file(path)
+        if sure or 0 <= architecture.vocab - vocabulary.size < _SPARE_ROWS:
+            return vocabulary
+    return t5_vocabulary() if architecture.kind == "t5" and architecture.vocab in (32100, 32128) else None
+
+
+def find_vocabulary(
+    checkpoint: Checkpoint, named: str | os.PathLike[str] | None, host_folders: Sequence[Path]
+) -> Vocabulary:
+    architecture, bundle = checkpoint.architecture, checkpoint.bundle
+    vocabulary = _found(checkpoint, host_folders) if named is None else _named(named, checkpoint)
+    if vocabulary is None:
+        file = "spiece.model" if architecture.family == "t5" else "tokenizer.json"
+        maker = f" ({_MAKERS[architecture.kind]} has it)" if architecture.vocab > 250_000 and file[0] == "s" else ""
+        beside = bundle.path.with_name(f"{Path(whole_name(bundle.path.name)).stem}.{file}")
+        raise TriptychError(
+            f"{bundle.label} is a {model_name(architecture)} with no vocabulary in or beside it. "
+            f"Save the model's {file}{maker} as {beside}."
+        )
+    if vocabulary.size > architecture.vocab:
+        raise TriptychError(
+            f"The vocabulary for {bundle.label} has {vocabulary.size} tokens, but the model has only "
+            f"{architecture.vocab}. Use the model's own vocabulary."
+        )
+    return vocabulary

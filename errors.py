@@ -1,0 +1,37 @@
+"""The errors that a user can cause, and the phrases that they share."""
+
+from collections.abc import Collection, Iterable
+
+
+class TriptychError(Exception):
+    """A sentence or two: what was found, where, and what to do."""
+
+
+class PromptError(TriptychError):
+    """The fault lies in one prompt, so others can still be encoded."""
+
+
+def first_few(items: Iterable[str], limit: int = 3) -> str:
+    items = list(items)
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest
+
+
+def quoted(text: object, limit: int = 60) -> str:
+    """Outside text for a message: on one line, printable and short."""
+    line = " ".join(str(text).split())
+    line = line if len(line) <= limit else line[: limit - 3] + "..."
+    return '"' + "".join(c if c.isprintable() else "?" for c in line) + '"'
+
+
+def check_choice(what: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise TriptychError(f"Unknown {what} {quoted(value)}. Choose one of: {', '.join(choices)}.")
+
+
+def readable_size(size: float) -> str:
+    for unit in ("bytes", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.0f} {unit}"
+        size /= 1024
+    return f"{size:.1f} GiB"

@@ -1,0 +1,79 @@
+"""Device choice and dtype negotiation. ComfyUI's flags arrive here as plain values."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+
+from .errors import TriptychError, check_choice, quoted
+
+PRECISIONS = ("auto", "fp32", "bf16")
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Numerics:
+    storage: torch.dtype | None = None  # weights are first rounded to this; None keeps the file's values
+    compute: torch.dtype = torch.float32  # of the matrix products; norms and the residual are always float32
+
+    def rounds(self, dtype: torch.dtype) -> bool:
+        """Whether holding a weight of `dtype` in the storage dtype can change it."""
+        if self.storage in (None, dtype, torch.float32):
+            return False
+        return not (dtype in FP8 and self.storage not in FP8)
+
+
+def accelerators() -> list[str]:
+    """The devices besides the CPU. ROCm appears as cuda."""
+    names = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if torch.xpu.is_available():
+        names += [f"xpu:{index}" for index in range(torch.xpu.device_count())]
+    return names + ["mps"] * torch.backends.mps.is_available()
+
+
+def pick_device(name: str, default: torch.device | None = None) -> torch.device:
+    """`auto` is the host's default device or, with no host, the first accelerator."""
+    if name == "cpu":
+        return CPU
+    if name == "auto" and default is not None:
+        return default
+    choices = [*accelerators(), "cpu"]
+    if name == "auto":
+        return torch.device(choices[0])
+    for choice in choices:
+        if choice in (name, f"{name}:0"):
+            return torch.device(choice)
+    raise TriptychError(f"This machine has no device {quoted(name)}. Choose one of: auto, {', '.join(choices)}.")
+
+
+def negotiate(
+    precision: str,
+    file_dtype: torch.dtype | None,
+    rule: str = "file",
+    base: torch.dtype | None = None,
+    uncastable: Collection[torch.dtype] = (),
+) -> Numerics:
+    """Choose storage and compute dtypes. Compute is never fp16, in which T5 overflows.
+
+    `base` is the host's text-encoder dtype (None outside a host), and `file_dtype` is None for a format that the
+    host cannot read. `rule` is the target's: hold the weights in the `base` dtype, in the `file`'s, or in the
+    `narrower` of the two.
+    """
+    check_choice("precision", precision, PRECISIONS)
+    if precision == "bf16":
+        return Numerics(compute=torch.bfloat16)
+    if precision == "fp32" or base is None or file_dtype is None:
+        return Numerics()
+    use_base = rule == "base" or (rule == "narrower" and file_dtype.itemsize > base.itemsize)
+    wanted = (base if use_base else file_dtype, base, torch.float16)
+    return Numerics(storage=next(dtype for dtype in wanted if dtype not in uncastable))
+
+
+def cast(weight: torch.Tensor, dtype: torch.dtype, numerics: Numerics) -> torch.Tensor:
+    """Give float32 values that came from a file in `dtype` the rounding of the storage dtype, in place."""
+    return weight.copy_(weight.to(numerics.storage)) if numerics.rounds(dtype) else weight
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

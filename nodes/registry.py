@@ -1,0 +1,24 @@
+"""The node ids, which users' workflows store: they never change."""
+
+from typing import Any
+
+from .loaders import TriptychLoadClipG, TriptychLoadClipL, TriptychLoadEncoder, TriptychLoadT5XXL, TriptychSaveEncoder
+from .prompts import TriptychEncode, TriptychInspect
+from .sliders import TriptychApplySlider, TriptychMakeSlider
+from .targets import TriptychCombine, TriptychSD3
+
+_NODES: tuple[Any, ...] = (
+    TriptychLoadClipL,
+    TriptychLoadClipG,
+    TriptychLoadT5XXL,
+    TriptychLoadEncoder,
+    TriptychSD3,
+    TriptychCombine,
+    TriptychEncode,
+    TriptychInspect,
+    TriptychMakeSlider,
+    TriptychApplySlider,
+    TriptychSaveEncoder,
+)
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
+NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: node.TITLE for node in _NODES}

@@ -1,0 +1,130 @@
+"""How one encoder reads a prompt: syntax, vocabulary, embeddings and chunks, with notices on the way."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..configs.recipes import Slot
+from ..errors import PromptError, first_few, quoted
+from .chunking import Group, Token, into_chunks
+from .embeddings import Embeddings, Use
+from .lint import lint
+from .syntax import Segment, parse, split_template
+from .vocabulary import Vocabulary
+
+MAX_TOKENS = 8192
+_WELL_KNOWN_SPECIALS = re.compile(r"<\|endoftext\|>|</s>|<\|eot_id\|>")
+
+
+def shared_start(first: Sequence[object], second: Sequence[int]) -> int:
+    """How many ids two sequences have in common at their start."""
+    same = [isinstance(a, int) and a == b for a, b in zip(first, second, strict=False)]
+    return [*same, False].index(False)
+
+
+@dataclass
+class Reading:
+    chunks: list[list[Token]] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    fitting: dict[str, bool] = field(default_factory=dict)  # for each embedding, whether it has the encoder's width
+
+
+@dataclass(frozen=True)
+class Reader:
+    slot: Slot
+    vocabulary: Vocabulary
+    name: str  # the encoder's, for notices
+    width: int
+
+    def _words(self, text: str, segment: Segment) -> Group:
+        ids = self.vocabulary.encode(text, segment.literal)
+        unknown = self.vocabulary.unknown
+        unreadable = iter(self.vocabulary.unreadable(text) if unknown in ids else ())
+        return Group([Token(i, segment.weight, label=next(unreadable, None) if i == unknown else None) for i in ids])
+
+    def _embedding(self, use: Use, weight: float, embeddings: Embeddings, reading: Reading) -> list[Group]:
+        if use.path is None:
+            outcome = "is read as text" if use.as_text else "is left out"
+            cause = "no such file is in the embeddings folder" if use.name else "no name follows it"
+            reading.notices.append(f"{quoted('embedding:' + use.name)} {outcome}: {cause}.")
+            return []
+        vectors = embeddings.vectors(use.path, self.slot.module, self.width)
+        reading.fitting[use.name] = vectors.shape[1] == self.width
+        return [Group([Token(vector, weight, label=use.name) for vector in vectors[: MAX_TOKENS + 1]])]
+
+    def _groups(self, segments: list[Segment], embeddings: Embeddings, reading: Reading) -> list[Group]:
+        groups, count = [], 0
+        for segment in segments:
+            if segment.breaks:
+                groups.append(Group([], breaks=True))
+            inverts = self.slot.embeddings and segment.literal is None
+            for piece in embeddings.split(segment.text) if inverts else [segment.text]:
+                if isinstance(piece, str):
+                    new = [self._words(piece, segment)]
+                else:
+                    new = self._embedding(piece, segment.weight, embeddings, reading)
+                groups += new
+                count += sum(len(group.tokens) for group in new)
+                if count > 16 * MAX_TOKENS:  # past any use, even if max_length cuts it
+                    raise self._too_long()
+        return groups
+
+    def _too_long(self) -> PromptError:
+        return PromptError(f"The prompt is past the limit of {MAX_TOKENS:,} tokens for {self.name}. Shorten it.")
+
+    def _cut(self, groups: list[Group], max_length: int, template: str | None, reading: Reading) -> None:
+        """`max_length` counts the prompt's tokens and the start and end tokens, but not a template's."""
+        ids = [token.id for group in groups for token in group.tokens]
+        before, after = map(self.vocabulary.encode, split_template(template)) if template else ([], [])
+        first, stop = shared_start(ids, before), len(ids) - shared_start(ids[::-1], after[::-1])
+        room = max(0, max_length - (self.slot.start is not None) - (self.slot.end is not None))
+        if stop - first > room:
+            lost = stop - first - room
+            reading.notices.append(f"max_length is {max_length}, so {self.name} does not read the last {lost} tokens.")
+            positions = iter(range(len(ids)))
+            for group in groups:
+                group.tokens = [token for token in group.tokens if not first + room <= next(positions) < stop]
+
+    def _remarks(self, text: str, syntax: str, groups: list[Group]) -> list[str]:
+        remarks = lint(text, syntax, self.slot.weights)
+        unknown = [t.label for group in groups for t in group.tokens if t.label and isinstance(t.id, int)]
+        if unknown:
+            listed = first_few(map(quoted, dict.fromkeys(unknown)), 5)
+            remarks.append(f"{self.name} cannot read {listed}: it has only an unknown token for that. Use English.")
+        if syntax != "plain":
+            patterns = (self.vocabulary.special_pattern, _WELL_KNOWN_SPECIALS)
+            if specials := sorted({special for pattern in patterns for special in pattern.findall(text)}):
+                remarks.append(
+                    f"The prompt holds the control token {first_few(map(quoted, specials))}, which an encoder that "
+                    "knows it does not read as text. Remove it, or use plain syntax."
+                )
+            if not self.slot.embeddings and "embedding:" in text:
+                remarks.append(f'"embedding:" is read as text: {self.name} takes no embeddings.')
+        return remarks
+
+    def read(
+        self,
+        text: str,
+        syntax: str,
+        embeddings: Embeddings,
+        template: str | None = None,
+        max_length: int | None = None,
+        min_length: int | None = None,
+        min_padding: int | None = None,
+    ) -> Reading:
+        slot, reading = self.slot, Reading()
+        if syntax != "plain" and text.startswith(slot.own_turns):
+            template = None
+        groups = self._groups(parse(text, syntax, slot.weights, template), embeddings, reading)
+        if max_length is not None:
+            self._cut(groups, max_length, template, reading)
+        if sum(len(group.tokens) for group in groups) > MAX_TOKENS:
+            raise self._too_long()
+        reading.notices += self._remarks(text, syntax, groups)
+        chunks = into_chunks(groups, slot, slot.min_length if min_length is None else min_length, min_padding or 0)
+        if len(chunks) > 1 and sum(map(len, chunks)) > 2 * MAX_TOKENS:  # many BREAKs
+            raise self._too_long()
+        if slot.first_chunk_only and len(chunks) > 1:
+            reading.notices.append(f"For this model {self.name} reads only the first {len(chunks[0])} tokens.")
+        reading.chunks = chunks[:1] if slot.first_chunk_only else chunks
+        return reading
