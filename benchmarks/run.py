@@ -35,14 +35,12 @@ FILES = {
     "qwen3/model.safetensors": ("Qwen3-4B", "BF16", 6),
 }
 L, G, T5, FP8, SCALED, Q8, Q5, UMT5, LLAVA, L3, G3, T5_2, LLAMA, QWEN2, QWEN3 = FILES
-WORDS = ["red", "fox", "snow", "forest", "light", "river", "old", "house", "green", "field", "morning", "city", "street", "woman", "blue", "sky", "small", "boat"]
+WORDS = ("red", "snow", "forest", "light", "river", "old", "house", "green", "field", "city", "woman", "blue", "sky")
 
 
 def prompt(seed, tokens=45):
     """Words of one T5 token each, and the end token."""
-    text = " ".join(
-        random.Random(seed).choices([w for w in WORDS if len(t5_vocabulary().encode(w)) == 1], k=tokens - 1)
-    )
+    text = " ".join(random.Random(seed).choices(WORDS, k=tokens - 1))
     assert len(t5_vocabulary().wrapped(text)) == tokens
     return text
 

@@ -1,7 +1,7 @@
 """Stored rows to floats, a tile at a time, on whichever device they are."""
 
 from functools import cache
-from math import prod
+from math import gcd, prod
 
 import torch
 
@@ -50,55 +50,63 @@ def _q8_0(blocks: torch.Tensor, out: torch.Tensor, scratch: Scratch) -> None:
     out.view(-1, 32).copy_(blocks[:, 2:].view(torch.int8)).mul_(_half(blocks, 0))
 
 
-def _words(blocks: torch.Tensor, scratch: Scratch) -> torch.Tensor:
-    """[word of the block, block], eight bytes to a word, so that each bit operation runs along all the blocks."""
-    words = blocks.view(torch.int64).T
-    return scratch.get("words", torch.int64, *words.shape).copy_(words)
+def _swapped(units: torch.Tensor, name: str, scratch: Scratch) -> torch.Tensor:
+    """int64 [group, a, b, 2] -> [group, b, a, 2]. The CPU moves it three times as fast in elements of 16 bytes."""
+    out = scratch.get(name, torch.int64, len(units), units.shape[2], units.shape[1], 2)
+    unit = torch.complex128 if units.device.type == "cpu" else torch.int64
+    out.view(unit).copy_(units.view(unit).transpose(1, 2))
+    return out
 
 
-def _nibbles(words: torch.Tensor, run: int, scratch: Scratch) -> torch.Tensor:
-    """32 words of 4-bit values from 16: each run of words gives its low halves, then its high ones."""
-    words = words.view(-1, run, words.shape[1])
-    values = scratch.get("values", torch.int64, len(words), 2, *words.shape[1:])
-    values[:, 0].copy_(words)
-    torch.bitwise_right_shift(words, 4, out=values[:, 1])
+def _units(blocks: torch.Tensor, scratch: Scratch) -> torch.Tensor:
+    """[group, 16-byte unit of the block, block, 2]: a bit operation then takes 8 bytes at once, along many blocks.
+
+    Threads share out the groups, so each keeps to the same data from one operation to the next.
+    """
+    groups = gcd(len(blocks), 32)
+    return _swapped(blocks.view(torch.int64).view(groups, len(blocks) // groups, -1, 2), "units", scratch)
+
+
+def _nibbles(units: torch.Tensor, run: int, scratch: Scratch) -> torch.Tensor:
+    """16 units of 4-bit values from 8: each run of units gives its low halves, then its high ones."""
+    runs = units.view(len(units), 8 // run, 1, -1)
+    values = scratch.get("values", torch.int64, len(units), 8 // run, 2, runs.shape[3])
+    torch.bitwise_right_shift(runs, torch.arange(0, 8, 4, device=units.device)[:, None], out=values)
     return values.bitwise_and_(_NIBBLES)
 
 
+def _add_tops(values: torch.Tensor, tops: torch.Tensor, bits: int, scratch: Scratch) -> None:
+    """values[..., i, :] takes, above its nibbles, the i-th field of `bits` bits from each byte of tops[..., 0, :]."""
+    moved = scratch.get("tops", torch.int64, *values.shape)
+    torch.bitwise_right_shift(tops, torch.arange(0, 8, bits, device=tops.device)[:, None], out=moved)
+    values.view(torch.int8).add_(moved.bitwise_and_(_EACH_BYTE * ((1 << bits) - 1)).view(torch.int8), alpha=16)
+
+
 def _spread(values: torch.Tensor, out: torch.Tensor, scratch: Scratch) -> None:
-    by_block = values.view(32, -1).T
-    by_block = scratch.get("by_block", torch.int64, *by_block.shape).copy_(by_block)
-    out.view(-1, 256).copy_(by_block.view(torch.int8))
+    out.view(-1).copy_(_swapped(values.view(len(values), 16, -1, 2), "tops", scratch).view(-1).view(torch.int8))
 
 
 def _q4_q5_k(blocks: torch.Tensor, out: torch.Tensor, scratch: Scratch) -> None:
     """d, dmin, 12 bytes of 6-bit scales and minimums, for Q5_K 32 bytes of fifth bits, 128 bytes of nibbles."""
-    words = _words(blocks, scratch)
-    values = _nibbles(words[-16:], 4, scratch).view(8, 4, -1)
-    if len(words) == 22:
-        fifth = scratch.get("high", torch.int64, *values.shape)
-        for bit in range(8):
-            shift = torch.bitwise_left_shift if bit < 4 else torch.bitwise_right_shift
-            shift(words[2:6], abs(4 - bit), out=fifth[bit])
-        values.bitwise_or_(fifth.bitwise_and_(_EACH_BYTE << 4))
+    units = _units(blocks, scratch)
+    values = _nibbles(units[:, -8:], 2, scratch)
+    if units.shape[1] == 11:
+        _add_tops(values.view(len(units), 8, -1), units[:, 1:3].view(len(units), 1, -1), 1, scratch)
     _spread(values, out, scratch)
-    low_scales, low_mins, rest = words[0] >> 32, words[1], words[1] >> 32
-    factors = []
-    for at, low, high in ((0, low_scales, rest), (2, low_mins, rest >> 4)):
-        packed = low & 0x3F3F3F3F | (high & 0x0F0F0F0F | low >> 2 & 0x30303030) << 32
-        factors.append((packed.view(torch.int8).view(-1, 8).float() * _half(blocks, at)).view(-1, 1))
-    out.view(-1, 32).mul_(factors[0]).sub_(factors[1])
+    head = units[:, 0].view(torch.int32).permute(2, 0, 1).reshape(4, -1)
+    low, high = head[1:3], torch.stack([head[3], head[3] >> 4])
+    packed = torch.stack([low & 0x3F3F3F3F, high & 0x0F0F0F0F | low >> 2 & 0x30303030], -1).view(torch.int8)
+    halves = head[0].contiguous().view(torch.float16).float().view(-1, 2)
+    scales, minimums = packed.float().mul_(halves.T[..., None])
+    out.view(-1, 32).mul_(scales.view(-1, 1)).sub_(minimums.view(-1, 1))
 
 
 def _q6_k(blocks: torch.Tensor, out: torch.Tensor, scratch: Scratch) -> None:
     """128 bytes of nibbles, 64 bytes of 2-bit tops, 16 scales, d."""
-    words = _words(scratch.get("aligned", torch.uint8, len(blocks), 192).copy_(blocks[:, :192]), scratch)
-    values = _nibbles(words[:16], 8, scratch).view(2, 4, 4, -1)
-    tops = scratch.get("high", torch.int64, *values.shape)
-    for pair in range(4):
-        shift = torch.bitwise_left_shift if pair < 2 else torch.bitwise_right_shift
-        shift(words[16:].view(2, 4, -1), abs(4 - 2 * pair), out=tops[:, pair])
-    values.bitwise_or_(tops.bitwise_and_(_EACH_BYTE * 0x30)).view(torch.int8).sub_(32)
+    units = _units(scratch.get("aligned", torch.uint8, len(blocks), 192).copy_(blocks[:, :192]), scratch)
+    values = _nibbles(units[:, :8], 4, scratch)
+    _add_tops(values.view(len(units), 2, 4, -1), units[:, 8:].view(len(units), 2, 1, -1), 2, scratch)
+    values.view(torch.int8).sub_(32)
     _spread(values, out, scratch)
     out.view(-1, 16).mul_((blocks[:, 192:208].view(torch.int8).float() * _half(blocks, 208)).view(-1, 1))
 
@@ -138,7 +146,7 @@ def decode(kind: str, raw: torch.Tensor, out: torch.Tensor, scratch: Scratch) ->
     elif kind in _IN_TORCH:
         size, decoder = _IN_TORCH[kind]
         exact = out if out.dtype == torch.float32 else scratch.get("exact", torch.float32, *out.shape)
-        blocks = raw.clone() if raw.storage_offset() % (8 if size % 8 == 0 else 2) else raw
+        blocks = raw.clone() if raw.storage_offset() % (16 if size % 16 == 0 else 2) else raw
         decoder(blocks.view(-1, size), exact, scratch)
         if exact is not out:
             out.copy_(exact)
