@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -165,7 +166,9 @@ class Encoder:
             self._check(job)
 
         def attempt(feed: Feed) -> list[Outputs]:
-            with torch.no_grad(), torch.autocast(feed.device.type, enabled=False), checkpoint.bundle.files() as files:
+            kind = feed.device.type  # a caller's autocast would bring fp16 in
+            exact = torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext()
+            with torch.no_grad(), exact, checkpoint.bundle.files() as files:
                 weights = Weights(checkpoint, files, numerics, patches, feed)
                 outputs, sums = forward(self.architecture, weights, jobs, tap, self.steering, runtime.tick)
             if stage := next((stage for stage, total in sums.items() if not total.isfinite()), None):

@@ -43,8 +43,8 @@ class Memory:
 def resident_size(checkpoint: Checkpoint) -> int:
     """Embedding tables stay in the file. The thirds of a fused matrix count once."""
     weights = checkpoint.weights
-    stored = {weights[name].stored for name in weights if name != checkpoint.architecture.embeddings}
-    return sum(tensor.size for tensor in stored)
+    held = (weights[name].stored for name in weights if name != checkpoint.architecture.embeddings)
+    return sum({id(stored): stored.size for stored in held}.values())
 
 
 def working_set(checkpoint: Checkpoint, rows: int, patched: bool) -> int:

@@ -45,7 +45,7 @@ def into_chunks(groups: Iterable[Group], slot: Slot, min_length: int, min_paddin
             bodies[-1] += rest
             continue
         size = slot.chunk - len(start) - len(end)
-        if group.breaks and slot.fill_chunks:
+        if group.breaks and not slot.first_chunk_only:
             bodies.append([])
         while len(rest) > (room := size - len(bodies[-1])):
             if len(group.tokens) >= KEPT_WHOLE or not bodies[-1]:

@@ -34,7 +34,7 @@ def _read(path: Path) -> Any:
         raise ValueError("too large")
     with open(path, "rb") as file:
         if file.read(9)[7:] == b"\0{":
-            return safetensors.torch.load(path.read_bytes())
+            return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
         if torch.__version__ < "2.6":
             raise ValueError("weights_only is not safe in this torch")
         file.seek(0)
@@ -72,11 +72,11 @@ class Embeddings:
     def find(self, name: str) -> Path | None:
         if name not in self._paths:
             relative = PureWindowsPath(name)  # knows both kinds of separator
-            if relative.anchor or ".." in relative.parts:
+            if relative.root or ".." in relative.parts:
                 raise PromptError(f"The embedding name {quoted(name)} points outside the embeddings folder.")
             if len(self._paths) > MAX_USES:
                 raise PromptError(f"The prompt names more embeddings than the limit of {MAX_USES}.")
-            endings = ("", ".safetensors", ".pt", ".bin") if relative.parts else ()
+            endings = ("", ".safetensors", ".pt", ".bin") if relative.parts and not relative.drive else ()
             tried = (folder / (relative.as_posix() + ending) for folder in self._folders for ending in endings)
             self._paths[name] = next(filter(os.path.isfile, tried), None)
         return self._paths[name]

@@ -90,7 +90,7 @@ class Reader:
         unknown = [t.label for group in groups for t in group.tokens if t.label and isinstance(t.id, int)]
         if unknown:
             listed = first_few(map(quoted, dict.fromkeys(unknown)), 5)
-            remarks.append(f"{self.name} cannot read {listed}: it has only an unknown token for that. Use English.")
+            remarks.append(f"{self.name} cannot read {listed}: it has no token for that. Use English words.")
         if syntax != "plain":
             patterns = (self.vocabulary.special_pattern, _WELL_KNOWN_SPECIALS)
             if specials := sorted({special for pattern in patterns for special in pattern.findall(text)}):

@@ -1,0 +1,49 @@
+"""Does a slider move prompts that it was not made from? flan-t5-base's own decoder is asked, which never sees it."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from transformers import T5ForConditionalGeneration
+
+import triptych
+
+MODEL = "google/flan-t5-base"
+UNSEEN = (
+    "a fox crossing a bridge",
+    "two children flying a kite",
+    "a lighthouse on a cliff",
+    "a train leaving the station",
+    "a market with fruit stalls",
+    "a horse beside a barn",
+    "a sailing boat on a lake",
+    "a castle in a forest",
+    "a man waiting for the bus",
+    "a cat on a roof",
+    "a garden with a fountain",
+    "a cyclist in the desert",
+)
+
+
+def night_log_odds(folder, weights):
+    """[weights, prompts]: log P("night") - log P("day") as the answer to a question about the scene."""
+    encoder, model = triptych.load(MODEL), T5ForConditionalGeneration.from_pretrained(MODEL).eval()
+    slider = triptych.make_slider(encoder, "at night", "at noon", Path(folder, "night.gguf"))
+    night, day = (encoder.tokenize(word)[0] for word in ("night", "day"))
+    questions = [f"Scene: {prompt}. Is it day or night?" for prompt in UNSEEN]
+    odds = torch.empty(len(weights), len(UNSEEN))
+    for row, weight in enumerate(weights):
+        for column, out in enumerate(triptych.combine("raw", encoder.steer(slider, weight)).encode_many(questions)):
+            with torch.no_grad():
+                logits = model(encoder_outputs=(out.cond,), decoder_input_ids=torch.tensor([[0]])).logits[0, 0]
+            odds[row, column] = logits[night] - logits[day]
+    return odds
+
+
+if __name__ == "__main__":
+    steps = [-2, -1, 0, 1, 2]
+    with tempfile.TemporaryDirectory() as scratch:
+        table = night_log_odds(scratch, steps)
+    for step, values in zip(steps, table, strict=True):
+        print(f"weight {step:2}: mean log odds {values.mean():5.2f}, night for {(values > 0).sum()} of {len(values)}")
+    print(f"{(table.diff(dim=0) > 0).all(0).sum()} of {len(UNSEEN)} prompts rise at every step")

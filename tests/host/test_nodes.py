@@ -1,0 +1,164 @@
+"""Our own nodes, and the sharing of a GPU on a simulated one."""
+
+import math
+import os
+import shutil
+from contextlib import ExitStack
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import triptych
+from comfy_host import ROOT, our_clip, run
+from support.checks import assert_close, error
+from support.parity import SD3, assert_same, both, encode, lora
+from triptych import TriptychError
+
+# Saved workflows hold widget values by position, so these only ever grow at the end.
+INPUTS = {
+    "TriptychLoadClipL": "name device precision",
+    "TriptychLoadClipG": "name device precision",
+    "TriptychLoadT5XXL": "name device precision",
+    "TriptychLoadEncoder": "name device precision part",
+    "TriptychSD3": "clip_l clip_g t5xxl stand_in",
+    "TriptychCombine": "target clip_l clip_g t5 llm stand_in max_length layer template",
+    "TriptychEncode": "clip text syntax weighting clip_l_text clip_l_strength clip_g_text clip_g_strength "
+    "t5_text t5_strength llm_text llm_strength",
+    "TriptychInspect": "clip text syntax",
+    "TriptychMakeSlider": "encoder toward away name overwrite",
+    "TriptychApplySlider": "encoder name weight keep_norm select slider",
+    "TriptychSaveEncoder": "encoder name format shard_gb overwrite",
+}
+
+
+def load(name, kind="TriptychLoadEncoder", **more):
+    return run(kind, name=name, **{"device": "auto", "precision": "auto", **more})[0]
+
+
+def test_declarations(comfy):
+    assert triptych.NODE_CLASS_MAPPINGS.keys() == INPUTS.keys()
+    for name, kind in triptych.NODE_CLASS_MAPPINGS.items():
+        inputs = {key: value for group in kind.INPUT_TYPES().values() for key, value in group.items()}
+        assert list(inputs) == INPUTS[name].split()
+        assert kind.DESCRIPTION and all(options["tooltip"] for _, options in inputs.values())
+        page = (ROOT / "web/docs" / f"{name}.md").read_text("utf-8")
+        assert all(key in page or key.split("_")[-1] in page for key in inputs), name
+
+
+def test_names_from_the_hosts_folders(comfy, shallow, tmp_path):
+    import folder_paths
+
+    state = {f"text_encoders.clip_l.transformer.{key}": tensor for key, tensor in load_file(shallow.path("l")).items()}
+    save_file(state, shallow.folder("checkpoints") / "all in one.safetensors")
+    (tmp_path / "sub ö").mkdir()
+    (tmp_path / "sub ö/L.SAFETENSORS").symlink_to(shallow.path("l"))
+    (tmp_path / "loop").symlink_to(tmp_path)
+    paths, extensions = folder_paths.folder_names_and_paths["text_encoders"]
+    with mock.patch.dict(folder_paths.folder_names_and_paths, text_encoders=([*paths, str(tmp_path)], extensions)):
+        gguf = shallow.name("t5_q5")
+        offered = triptych.NODE_CLASS_MAPPINGS["TriptychLoadClipL"].INPUT_TYPES()["required"]["name"][0]
+        assert {"checkpoints:all in one.safetensors", "sub ö/L.SAFETENSORS", gguf} <= set(offered)
+        assert not any(name.startswith("loop") for name in offered)
+        for name in ("checkpoints:all in one.safetensors", "sub ö\\L.SAFETENSORS"):
+            assert load(name, "TriptychLoadClipL").name == "CLIP-L"
+
+
+def test_refusals(comfy, shallow):
+    for name, kind, message in (
+        (shallow.name("l"), "TriptychLoadClipG", "CLIP-L.*It fits"),
+        (shallow.name("umt5"), "TriptychLoadT5XXL", "UMT5-XXL, not T5-XXL.*wan"),
+        ("google/flan-t5-small", "TriptychLoadEncoder", "not in models/text_encoders"),
+        ("../loras/all.safetensors", "TriptychLoadEncoder", "not a name inside"),
+        (str(shallow.path("l")), "TriptychLoadEncoder", "not a name inside"),
+    ):
+        with pytest.raises(TriptychError, match=message):
+            load(name, kind)
+    encoder = load(shallow.name("l"))
+    for kind, inputs, message in (
+        ("TriptychSD3", {"clip_g": encoder}, "Connect it to clip_l"),
+        ("TriptychSaveEncoder", {"encoder": encoder, "name": "../x", "format": "GGUF Q8_0"}, "not a name inside"),
+        ("TriptychMakeSlider", {"encoder": encoder, "toward": "a", "away": "b", "name": "C:\\x"}, "not a name inside"),
+        ("TriptychCombine", {"target": "raw", "clip_l": encoder, "template": "../../a.json#b"}, "must lie in"),
+        ("TriptychEncode", {"clip": object(), "text": "a"}, "needs a CLIP from Triptych"),
+    ):
+        with pytest.raises(TriptychError, match=message):
+            run(kind, **inputs)
+
+
+def test_a_loader_notices_a_changed_file(comfy, shallow):
+    changed = triptych.NODE_CLASS_MAPPINGS["TriptychLoadClipL"].IS_CHANGED
+    path = shutil.copy2(shallow.path("l"), shallow.folder("text_encoders") / "swapped.safetensors")
+    before, stat = changed(name=path.name, device="auto"), path.stat()
+    assert changed(name=path.name, device="auto") == before
+    shutil.copyfile(shallow.path("l_other"), path)
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert changed(name=path.name) != before
+    path.unlink()
+    assert math.isnan(changed(name=path.name))
+
+
+def test_encode(comfy, shallow):
+    ours, stock = (lora(shallow.lora())(clip) for clip in both(shallow))
+    conditioning, report = run("TriptychEncode", clip=ours, text="a (fox:1,2)", t5_text="a dog", llm_strength=1.0)
+    texts = {"clip_l": "a (fox:1,2)", "clip_g": "a (fox:1,2)", "t5xxl": "a dog"}
+    assert_same(conditioning, run("CLIPTextEncodeSD3", clip=stock, empty_padding="empty_prompt", **texts)[0])
+    assert "T5-XXL: 4 tokens in 1 chunk, cpu, F16 weights, float32 products" in report and 'Write "(fox:1.2)"' in report
+    conditioning, report = run("TriptychEncode", clip=ours, text="a (fox:1,2)", t5_strength=0)
+    assert conditioning[0][0].shape[1] == 77 and report.count("cache hit") == 2 and "T5-XXL: left out" in report
+    assert "fox:1.21" in run("TriptychInspect", clip=ours, text="((fox:1.1))", syntax="a1111")[0]
+
+
+def test_sliders(comfy, shallow):
+    encoder = load(shallow.name("l"))
+    (made,) = run(
+        "TriptychMakeSlider", encoder=encoder, toward="at night", away="at noon", name="l-time__night", overwrite=True
+    )
+    assert made == shallow.folder("control_vectors") / "l-time__night.gguf"
+    expected = triptych.combine("sd15", triptych.load(shallow.path("l")).steer(made, 2)).encode("a fox").cond
+    for inputs in ({"name": made.name}, {"name": "none", "slider": made}, {"name": "none", "select": "time:night:1"}):
+        (steered,) = run("TriptychApplySlider", encoder=encoder, weight=2.0, keep_norm=True, **inputs)
+        (clip,) = run("TriptychCombine", target="sd15", clip_l=steered)
+        assert_close(encode(clip, "a fox")[0][0], expected)
+    assert error(encode(our_clip("sd15", shallow.name("l")), "a fox")[0][0], expected) > 0.01
+    with pytest.raises(TriptychError, match="slider"):
+        run("CLIPSave", clip=clip, filename_prefix="steered")
+
+
+def test_sharing_a_simulated_gpu(comfy, shallow):
+    import comfy.model_management as management
+
+    from triptych.host.memory import ResidentPatcher
+
+    def registered():
+        return [held.model for held in management.current_loaded_models if isinstance(held.model, ResidentPatcher)]
+
+    management.unload_all_models()
+    device, free = torch.device("cpu", 1), [8 << 30]
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(management, "text_encoder_device", lambda: device))
+        free_memory = lambda dev=None, torch_free_too=False: (free[0], 0) if torch_free_too else free[0]  # noqa: E731
+        patches.enter_context(mock.patch.object(management, "get_free_memory", free_memory))
+        asked = patches.enter_context(mock.patch.object(management, "free_memory", wraps=management.free_memory))
+        clip = our_clip("sd3", *map(shallow.name, SD3))
+        first = encode(clip, "a")
+        residents = [patcher.model.resident() for patcher in registered()]
+        assert len(residents) == 3 and all(0 < resident.held <= resident.size for resident in residents)
+        assert [patcher.loaded_size() for patcher in registered()] == [resident.size for resident in residents]
+        management.unload_all_models()
+        assert registered() == [] and not any(resident.held for resident in residents)
+        asked.reset_mock()
+        free[0] = 1 << 30
+        encode(clip, "b")  # streams
+        free[0] = 0
+        assert_same(encode(clip, "a"), first)  # a cache hit
+        assert registered() == [] and not asked.called
+        encode(clip, "c")
+        assert asked.call_count == 3 and all(call.args[0] < 1 << 30 for call in asked.call_args_list)
+        free[0] = 8 << 30
+        encode(clip, "d")
+        assert len(registered()) == 3
+        del clip, residents
+        assert not any(held.model is None and held.real_model() for held in management.current_loaded_models)
+        assert registered() == []

@@ -1,0 +1,254 @@
+"""Our CLIP through stock's nodes, against stock's CLIP."""
+
+import gc
+import itertools
+import weakref
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from comfy_host import add_nodes, our_clip, run, stock_clip
+from support.checks import assert_close, error
+from support.parity import LONG, SD3, WEIGHTED, assert_same, both, compare, encode, lora, node, text
+from triptych import TriptychError
+
+SUBSETS = [subset for count in (1, 2, 3) for subset in itertools.combinations(SD3, count)]
+
+
+@pytest.mark.parametrize("files", SUBSETS, ids="+".join)
+def test_each_subset(comfy, shallow, files):
+    _, stock = both(shallow, files=files)
+    loaders = {
+        "l": ("TriptychLoadClipL", "clip_l"),
+        "g": ("TriptychLoadClipG", "clip_g"),
+        "t5": ("TriptychLoadT5XXL", "t5xxl"),
+    }
+    encoders = {
+        loaders[f][1]: run(loaders[f][0], name=shallow.name(f), device="auto", precision="auto")[0] for f in files
+    }
+    clips = run("TriptychSD3", **encoders)[0], stock
+    for prompt in ("", WEIGHTED, LONG, "(embedding:all:1.2), a (fox:0.8) embedding:only_l (b:2) embedding:sd2"):
+        compare(clips, text(prompt))
+
+
+def test_no_encoder(comfy, shallow):
+    _, stock = both(shallow, files=("g",))
+    stock.cond_stage_model.clip_g = None
+    compare((run("TriptychSD3")[0], stock), encode)
+
+
+def test_the_sd3_node(comfy, shallow):
+    clips = both(shallow)
+    for texts in ((LONG, WEIGHTED, "a dog"), ("", "", "a dog"), ("", LONG, ""), ("", "", "")):
+        for padding in ("none", "empty_prompt"):
+            inputs = dict(zip(("clip_l", "clip_g", "t5xxl"), texts, strict=True))
+            compare(clips, node("CLIPTextEncodeSD3", empty_padding=padding, **inputs))
+
+
+def test_clip_skip_and_tokenizer_options(comfy, shallow):
+    clips = both(shallow)
+    for layer in (-1, -2, -3, -24):
+        compare(clips, node("CLIPSetLastLayer", stop_at_clip_layer=layer), encode)
+    for padding, length in ((0, 0), (3, 0), (1, 200)):
+        compare(clips, node("T5TokenizerOptions", min_padding=padding, min_length=length), encode)
+    compare(clips, lambda clip: clip.encode_from_tokens_scheduled(clip.tokenize("a fox"), unprojected=True))
+
+
+@pytest.mark.parametrize(
+    "files", [("l_fp32", "t5_fp32"), ("l", "t5_bf16"), ("l", "t5_fp8"), ("l", "t5_e5m2"), ("l_long",)], ids="+".join
+)
+def test_storage_dtypes_with_and_without_a_lora(comfy, shallow, files):
+    clips = both(shallow, files=files, target="sd15" if "l_long" in files else "sd3")
+    compare(clips, text(LONG))
+    compare(clips, lora(shallow.lora()), encode)
+
+
+@pytest.mark.parametrize("flag", ["fp8_e4m3fn_text_enc", "bf16_text_enc", "fp32_text_enc"])
+def test_text_encoder_flags(comfy, shallow, flag):
+    from comfy.cli_args import args
+
+    default = encode(our_clip("sd3", shallow.name("l_fp32"), shallow.name("t5_fp32")))[0][0]
+    with mock.patch.object(args, flag, True):
+        assert error(compare(both(shallow, files=("l_fp32", "t5_fp32")), encode)[0][0], default) > 1e-4
+
+
+def test_scaled_fp8_and_what_we_write(comfy, shallow):
+    compare(both(shallow, files=("l", "t5_scaled")), encode)
+    for kind in ("scaled fp8", "bf16"):
+        names = []
+        for name in ("l", "t5"):
+            (encoder,) = run("TriptychLoadEncoder", name=shallow.name(name), device="cpu", precision="auto")
+            run(
+                "TriptychSaveEncoder",
+                encoder=encoder,
+                name=f"{name} {kind}",
+                format=f"safetensors {kind}",
+                overwrite=True,
+            )
+            names.append(f"{name} {kind}.safetensors")
+            (shallow.base / "output/clip" / names[-1]).replace(shallow.folder("text_encoders") / names[-1])
+        written = compare((our_clip("sd3", *names), stock_clip("sd3", *names)), encode)
+        assert error(written[0][0], encode(our_clip("sd3", shallow.name("l"), shallow.name("t5")))[0][0]) < 0.15
+
+
+def test_loras(comfy, shallow):
+    clips = both(shallow)
+    plain, patched = compare(clips, encode)[0], compare(clips, lora(shallow.lora()), encode)[0]
+    for part in ((slice(77), slice(768)), (slice(77), slice(768, 2048)), (slice(77, None),)):
+        assert error(patched[0][0][part], plain[0][0][part]) > 0.01
+    compare(clips, lora(shallow.lora(), 0.3), lora(shallow.lora("second", 7), -1), encode)
+    compare(clips, lora(shallow.lora("unmatched", stems={"lora_unet_x": (4, 4)})), encode)
+    compare(clips, node("CLIPAttentionMultiply", q=1.1, k=0.9, v=1.2, out=0.8), encode)
+    compare(clips, encode)
+
+
+@pytest.mark.parametrize("name", ["t5_scaled", "t5_q5"])
+def test_loras_on_quantised_files(comfy, shallow, name):
+    import triptych
+
+    decoded = f"{name} decoded.safetensors"
+    triptych.load(shallow.path(name)).save(shallow.folder("text_encoders") / decoded, "fp32", overwrite=True)
+    patch = lora(shallow.lora("t5", stems={"lora_te1_encoder_block_1_layer_1_DenseReluDense_wo": (4096, 256)}))
+    from comfy.cli_args import args
+
+    with mock.patch.object(args, "fp32_text_enc", True):
+        clips = our_clip("sd3", shallow.name(name)), stock_clip("sd3", decoded)
+        assert error(compare(clips, patch, encode)[0][0], encode(clips[0])[0][0]) > 0.01
+
+
+def scheduled(shallow):
+    hooks = run("CreateHookLora", lora_name=shallow.lora("second", 7), strength_model=0, strength_clip=1)[0]
+    frames = run("CreateHookKeyframe", strength_mult=1.0, start_percent=0.0)[0]
+    frames = run("CreateHookKeyframe", strength_mult=0.4, start_percent=0.5, prev_hook_kf=frames)[0]
+    hooks = run("SetHookKeyframes", hooks=hooks, hook_kf=frames)[0]
+    return node("SetClipHooks", hooks=hooks, schedule_clip=True, apply_to_conds=True)
+
+
+def test_scheduled_hooks(comfy, shallow):
+    ours, stock = both(shallow)
+    early, late = compare((ours, stock), lora(shallow.lora()), lambda clip: scheduled(shallow)(clip), encode)
+    assert error(early[0], late[0]) > 0.01
+    assert_same(encode(ours), encode(both(shallow)[1]))
+
+
+def test_merges(comfy, shallow):
+    first = [lora(shallow.lora())(clip) for clip in both(shallow)]
+    second = [lora(shallow.lora("second", 7))(clip) for clip in both(shallow, files=("l_other", "g", "t5_bf16"))]
+
+    def merged(a, b):
+        return encode(run("CLIPMergeSimple", clip1=a, clip2=b, ratio=0.3)[0])
+
+    results = [merged(a, b) for a, b in ((first[0], second[0]), (first[0], second[1]), (first[1], second[0]))]
+    expected = merged(first[1], second[1])
+    for result in results:
+        assert_same(result, expected)
+
+
+def test_saving_and_extraction(comfy, shallow):
+    import folder_paths
+
+    output, saved = Path(folder_paths.get_output_directory(), "saved"), []
+    for clip in both(shallow):
+        patched = lora(shallow.lora())(clip)
+        run("CLIPSave", clip=patched, filename_prefix="saved/clip")
+        saved.append({})
+        for path in output.iterdir():
+            saved[-1][path.name] = {key: t.clone() for key, t in load_file(path).items() if "logit_scale" not in key}
+            path.unlink()
+    assert len(saved[0]) == 3
+    torch.testing.assert_close(saved[0], saved[1], rtol=0, atol=0)
+    ours = our_clip("sd15", shallow.name("l"))
+    difference = run("CLIPMergeSubtract", clip1=our_clip("sd15", shallow.name("l_other")), clip2=ours, multiplier=1.0)[
+        0
+    ]
+    options = {"rank": 4, "lora_type": "full_diff", "bias_diff": True}
+    run("LoraSave", filename_prefix="saved/lora", text_encoder_diff=difference, **options)
+    (path,) = output.iterdir()
+    key = "text_model.encoder.layers.1.mlp.fc1"
+    expected = load_file(shallow.path("l_other"))[f"{key}.weight"] - load_file(shallow.path("l"))[f"{key}.weight"]
+    assert_close(load_file(path)[f"text_encoders.clip_l.transformer.{key}.diff"], expected)
+    path.unlink()
+
+
+def test_what_we_cannot_honour_raises(comfy, shallow):
+    clip = our_clip("sd3", shallow.name("l"))
+    for change in (
+        lambda patcher: patcher.set_injections("bypass_lora", [object()]),
+        lambda patcher: patcher.add_weight_wrapper("clip_l.transformer.text_projection.weight", abs),
+        lambda patcher: patcher.add_object_patch("clip_l.transformer.forward", abs),
+    ):
+        change((changed := clip.clone()).patcher)
+        with pytest.raises(TriptychError, match="cannot do"):
+            encode(changed)
+    with pytest.raises(TriptychError, match="text generation"):
+        clip.generate(clip.tokenize("a"))
+    with pytest.raises(TriptychError, match="text only"):
+        clip.tokenize("a", images=[torch.zeros(1, 8, 8, 3)])
+    assert encode(clip)[0][0].shape == (1, 77, 4096)
+
+
+def test_progress_and_interrupts(comfy, shallow):
+    import comfy.model_management as management
+    import comfy.utils
+
+    ours, stock = both(shallow, files=("t5",))
+    seen = []
+
+    def update(bar, value, total):
+        seen.append((value, total))
+        if len(seen) == 2:
+            management.interrupt_current_processing()
+
+    with mock.patch.object(comfy.utils.ProgressBar, "update_absolute", update):
+        with pytest.raises(management.InterruptProcessingException):
+            encode(ours)
+        compare((ours, stock), encode)
+    assert seen == [(0, 3), (1, 3), (0, 3), (1, 3), (2, 3), (3, 3)]
+
+
+def test_the_cache_knows_loras_by_content(comfy, shallow):
+    from triptych.encoders import encoder
+
+    def passes(*steps):
+        clip = our_clip("sd3", *map(shallow.name, SD3))
+        with mock.patch.object(encoder, "forward", wraps=encoder.forward) as forward:
+            for step in (*steps, encode):
+                clip = step(clip)
+        return [call.args[0].part for call in forward.call_args_list]
+
+    everything = ["clip_l", "clip_g", "t5"]
+    only_l = shallow.lora("only_l", stems={"lora_te1_text_model_encoder_layers_0_mlp_fc1": (256, 768)})
+    assert [passes(), passes(), passes(lora(only_l)), passes(lora(only_l))] == [everything, [], ["clip_l"], []]
+    assert passes(lora(only_l, 0.7)) == ["clip_l"]
+    assert [passes(scheduled(shallow)), passes(scheduled(shallow))] == [everything * 2, []]
+    merge = lambda clip: run("CLIPMergeSimple", clip1=clip, clip2=our_clip("sd3", shallow.name("g")), ratio=0.5)[0]  # noqa: E731
+    assert passes(merge) == passes(merge) == ["clip_g"]
+
+
+def test_a_skeleton_goes_with_its_patchers(comfy, shallow):
+    import comfy.model_management as management
+
+    gc.collect()
+    gc.disable()
+    try:
+        clip = lora(shallow.lora())(our_clip("sd3", shallow.name("l")))
+        management.load_models_gpu([clip.patcher])
+        encode(clip)
+        skeleton = weakref.ref(clip.cond_stage_model)
+        del clip
+        assert skeleton() is None
+    finally:
+        gc.enable()
+
+
+def test_select_clip_device(new_comfy, shallow):
+    add_nodes("nodes_multigpu")
+    clips = [lora(shallow.lora())(clip) for clip in both(shallow)]
+    compare(clips, node("SelectCLIPDevice", device="cpu"), encode)
+    moved = clips[0].clone()
+    moved.patcher = moved.patcher.deepclone_multigpu(new_load_device=torch.device("cpu", 1))
+    assert ", cpu:1, " in run("TriptychEncode", clip=moved, text="a")[1]
+    compare((moved, clips[1]), node("CLIPSetLastLayer", stop_at_clip_layer=-3), encode)

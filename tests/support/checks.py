@@ -1,0 +1,53 @@
+import subprocess
+import sys
+
+import torch
+
+
+def error(actual, expected):
+    """The largest difference, relative to the largest expected value."""
+    assert actual.shape == expected.shape, f"{list(actual.shape)} instead of {list(expected.shape)}"
+    actual, expected = actual.double().cpu(), expected.double().cpu()
+    return ((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30)).item()
+
+
+def assert_close(actual, expected, limit=1e-4):
+    found = error(actual, expected)
+    assert found <= limit, f"relative error {found:.2e}"
+
+
+def assert_same_result(actual, expected):
+    assert_close(actual.cond, expected.cond)
+    assert (actual.pooled is None) == (expected.pooled is None) and actual.extras.keys() == expected.extras.keys()
+    if expected.pooled is not None:
+        assert_close(actual.pooled, expected.pooled)
+    for name, tensor in expected.extras.items():
+        assert_close(actual.extras[name], tensor)
+
+
+def padded_batch(vocab=200):
+    ids = torch.randint(3, vocab, (3, 21), generator=torch.Generator().manual_seed(0))
+    return ids, (torch.arange(21) < torch.tensor([21, 13, 4])[:, None]).long()
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "triptych.cli", *map(str, arguments)]
+
+
+def run_command(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=240, **options)
+
+
+def run_cli(capsys, *arguments):
+    """The command line in this process: (status, stdout, stderr)."""
+    from triptych import cli
+    from triptych.notices import log
+
+    before, sys.argv = sys.argv, ["triptych", *map(str, arguments)]
+    try:
+        cli.main()
+    except SystemExit as end:
+        return end.code or 0, *capsys.readouterr()
+    finally:
+        sys.argv, log.handlers, log.propagate = before, [], True
+    raise AssertionError("the command line did not exit")

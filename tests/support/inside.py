@@ -1,0 +1,68 @@
+"""A process in ComfyUI's own Python that runs test functions for pytest. Requests and answers are pickles."""
+
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import traceback
+from pathlib import Path
+
+TESTS = Path(__file__).resolve().parent.parent
+
+
+class Inside:
+    def __init__(self, comfy, base):
+        import comfy_host
+
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
+        command = [comfy_host.python_of(comfy), __file__, comfy, base, sysconfig.get_path("purelib")]
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.log, cwd=base
+        )
+
+    def call(self, module, name, arguments):
+        """None, or the traceback of the failure."""
+        try:
+            pickle.dump((module, name, arguments, os.environ["TRIPTYCH_CACHE_DIR"]), self.process.stdin)
+            self.process.stdin.flush()
+            return pickle.load(self.process.stdout)
+        except (EOFError, BrokenPipeError):
+            self.log.seek(0)
+            return f"ComfyUI's process ended:\n{self.log.read().decode(errors='replace')[-4000:]}"
+
+    def close(self):
+        self.process.kill()
+        self.process.communicate()
+        self.log.close()
+
+
+def serve(comfy, base, borrowed):
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    sys.path[:1] = map(str, (TESTS, TESTS / "host", TESTS.parent / "benchmarks"))
+    import comfy_host
+
+    comfy_host.boot(comfy, base, "--cpu")
+    extras = "sd3 cond hooks model_merging clip_sdxl flux hidream hunyuan attention_multiply lora_extract"
+    comfy_host.add_nodes(*(f"nodes_{name}" for name in extras.split()))
+    sys.path.append(borrowed)  # last, for pytest and whatever else this ComfyUI lacks
+    comfy_host.import_pack()
+    from triptych.conditioning.cache import CACHE
+
+    while True:
+        module, name, arguments, os.environ["TRIPTYCH_CACHE_DIR"] = pickle.load(sys.stdin.buffer)
+        CACHE.forget()
+        try:
+            getattr(importlib.import_module(module), name)(**arguments)
+            failure = None
+        except BaseException:
+            failure = traceback.format_exc()
+        pickle.dump(failure, answers)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

@@ -1,0 +1,151 @@
+"""A real ComfyUI server on loopback, in a scratch folder, with random files under the examples' names."""
+
+import json
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+
+import comfy_host
+
+EXAMPLES = sorted((comfy_host.ROOT / "example_workflows").glob("*.json"))
+_LINKS = {
+    "clip_l.safetensors": "l",
+    "clip_g.safetensors": "g",
+    "t5xxl_fp16.safetensors": "t5",
+    "t5-v1_1-xxl-encoder-Q5_K_M.gguf": "t5_q5",
+    "umt5_xxl_fp8_e4m3fn_scaled.safetensors": "umt5",
+}
+_PLACEHOLDERS = (
+    "checkpoints/sd3.5_medium.safetensors",
+    "diffusion_models/wan2.1_t2v_1.3B_fp16.safetensors",
+    "vae/wan_2.1_vae.safetensors",
+)
+_HELPER = """
+import sys
+sys.path.append({benchmarks!r})
+import comfy_host, torch
+
+class Node:
+    FUNCTION, CATEGORY = "run", "test"
+    INPUT_TYPES = classmethod(lambda cls: {{"required": {{}}}})
+
+class ShallowStockCLIP(Node):
+    RETURN_TYPES = ("CLIP",)
+    def run(self):
+        return (comfy_host.stock_clip("sd3", "clip_l.safetensors", "clip_g.safetensors", "t5xxl_fp16.safetensors"),)
+
+class TinySD3(Node):
+    RETURN_TYPES = ("MODEL",)
+    def run(self):
+        import comfy.ops, comfy.sd
+        from comfy.ldm.modules.diffusionmodules.mmdit import MMDiT
+        context = {{"target": "torch.nn.Linear", "params": {{"in_features": 4096, "out_features": 128}}}}
+        model = MMDiT(None, 2, 16, depth=2, adm_in_channels=2048, context_embedder_config=context, num_patches=64,
+                      pos_embed_max_size=8, operations=comfy.ops.disable_weight_init)
+        seeded = torch.Generator().manual_seed(0)
+        state = {{k: torch.randn(v.shape, generator=seeded) * v.shape[-1] ** -0.5 for k, v in model.state_dict().items()}}
+        return (comfy.sd.load_diffusion_model_state_dict(state, {{"dtype": torch.float32}}),)
+
+NODE_CLASS_MAPPINGS = {{"ShallowStockCLIP": ShallowStockCLIP, "TinySD3": TinySD3}}
+"""
+
+
+def _furnish(base, shallow, with_pack):
+    from safetensors.torch import load_file, save_file
+
+    for folder in (
+        "custom_nodes",
+        "user",
+        *(f"models/{kind}" for kind in ("text_encoders", "checkpoints", "diffusion_models", "vae")),
+    ):
+        (base / folder).mkdir(parents=True)
+    for name, key in _LINKS.items():
+        (base / "models/text_encoders" / name).symlink_to(shallow.path(key))
+    for name in _PLACEHOLDERS:
+        (base / "models" / name).touch()
+    state = {f"text_encoders.clip_l.transformer.{key}": tensor for key, tensor in load_file(shallow.path("l")).items()}
+    save_file(state, base / "models/checkpoints/flux1-dev-fp8.safetensors")
+    (base / "custom_nodes/helper.py").write_text(_HELPER.format(benchmarks=str(comfy_host.ROOT / "benchmarks")))
+    if with_pack:
+        (base / "custom_nodes/comfyui-triptych").symlink_to(comfy_host.ROOT)
+
+
+class Server:
+    def __init__(self, url, base):
+        self.url, self.base = url, base
+
+    def ask(self, path, body=None):
+        request = urllib.request.Request(self.url + path, body and json.dumps(body).encode())
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as answer:
+                return json.load(answer)
+        except urllib.error.HTTPError as refusal:
+            raise AssertionError(refusal.read().decode()) from refusal
+
+    def queue(self, graph):
+        """Validate and run a graph, and return its entry in the history."""
+        answer = self.ask("/prompt", {"prompt": graph})
+        assert not answer["node_errors"], answer
+        deadline = time.monotonic() + 120
+        while not (history := self.ask(f"/history/{answer['prompt_id']}")):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        return history[answer["prompt_id"]]
+
+    def run(self, graph):
+        entry = self.queue(graph)
+        assert entry["status"]["status_str"] == "success", entry["status"]
+        return entry["outputs"]
+
+
+@contextmanager
+def serving(comfy, base, shallow, with_pack=True):
+    _furnish(base, shallow, with_pack)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [comfy_host.python_of(comfy), comfy / "main.py", "--cpu", "--disable-api-nodes", "--listen", "127.0.0.1"]
+    command += ["--port", str(port), "--base-directory", base, "--user-directory", base / "user"]
+    command += ["--database-url", f"sqlite:///{base / 'comfy.db'}"]
+    with open(base / "log.txt", "w") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=base)
+    try:
+        server, deadline = Server(f"http://127.0.0.1:{port}", base), time.monotonic() + 180
+        while True:
+            assert process.poll() is None and time.monotonic() < deadline, (base / "log.txt").read_text()
+            try:
+                server.ask("/queue")
+                break
+            except OSError:
+                time.sleep(0.2)
+        yield server
+    finally:
+        process.kill()
+        process.wait()
+
+
+def as_graph(example, server):
+    """What the page would send for a saved workflow."""
+    workflow = json.loads(example.read_text("utf-8"))
+    links, graph = {link[0]: [str(link[1]), link[2]] for link in workflow["links"]}, {}
+    for node in workflow["nodes"]:
+        declared = server.ask(f"/object_info/{node['type']}")[node["type"]]["input"]
+        values, inputs = iter(node.get("widgets_values", ())), {}
+        for name, (kind, *options) in {**declared["required"], **declared.get("optional", {})}.items():
+            if isinstance(kind, list) or kind in ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO"):
+                inputs[name] = next(values)
+                if options and options[0].get("control_after_generate"):
+                    next(values)
+        inputs |= {entry["name"]: links[entry["link"]] for entry in node["inputs"] if entry.get("link") is not None}
+        graph[str(node["id"])] = {"class_type": node["type"], "inputs": inputs}
+    return graph
+
+
+def encoder_part(graph):
+    """The text side of a graph, with an output behind each encode node."""
+    part = {key: node for key, node in graph.items() if node["class_type"].startswith(("Triptych", "CLIPTextEncode"))}
+    encodes = [key for key, node in part.items() if node["class_type"].endswith("Encode")]
+    return part | {f"show {key}": {"class_type": "PreviewAny", "inputs": {"source": [key, 0]}} for key in encodes}

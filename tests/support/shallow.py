@@ -1,0 +1,96 @@
+"""Random-weight files of the real width and vocabulary, but shallow and thin, in ComfyUI's folder layout."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+import random_files
+
+_CLIP, _T5 = {"depth": 3, "ffn": 256}, {"depth": 3, "ffn": 256, "inner": 128, "heads": 2}
+_LLM = {"depth": 4, "ffn": 128, "inner": 512, "kv_inner": 256}
+# name: (model, sizes, how it is stored, seed)
+FILES = {
+    "l": ("CLIP-L", _CLIP, "F16", 0),
+    "l_other": ("CLIP-L", _CLIP, "F16", 1),
+    "l_fp32": ("CLIP-L", _CLIP, "F32", 0),
+    "l_long": ("CLIP-L", {**_CLIP, "positions": 248}, "F16", 0),
+    "l_unprojected": ("CLIP-L", {**_CLIP, "flags": (), "projection": 0}, "F16", 0),
+    "g": ("CLIP-G", _CLIP, "F16", 0),
+    "t5": ("T5-XXL", _T5, "F16", 0),
+    "t5_fp32": ("T5-XXL", _T5, "F32", 0),
+    "t5_bf16": ("T5-XXL", _T5, "BF16", 0),
+    "t5_fp8": ("T5-XXL", _T5, "F8_E4M3", 0),
+    "t5_e5m2": ("T5-XXL", _T5, "F8_E5M2", 0),
+    "t5_scaled": ("T5-XXL", _T5, "scaled", 0),
+    "t5_q5": ("T5-XXL", {**_T5, "inner": 256, "heads": 4}, "Q5_K", 0),
+    "umt5": ("UMT5-XXL", _T5, "F8_E4M3", 0),
+    "llava": ("LLaVA-Llama-3", _LLM, "F8_E4M3", 0),
+    "llama": ("Llama-3.1-8B", _LLM, "F8_E4M3", 0),
+    "qwen2": ("Qwen2.5-VL-7B", _LLM, "F8_E4M3", 0),
+    "qwen3": ("Qwen3-4B", _LLM, "BF16", 0),
+}
+
+
+def randn(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+class Shallow:
+    def __init__(self, base):
+        self.base = Path(base)
+
+    def remove(self):
+        shutil.rmtree(self.base, ignore_errors=True)
+
+    def folder(self, kind):
+        (folder := self.base / "models" / kind).mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def model(self, key):
+        return random_files.architecture(FILES[key][0], **FILES[key][1])
+
+    def name(self, key):
+        """The file's name under text_encoders. It is written at first use."""
+        model, (_, _, kind, seed) = self.model(key), FILES[key]
+        name = (
+            f"{key}/model.safetensors"
+            if model.part == "llm"
+            else f"{key}.{'gguf' if kind[0] == 'Q' else 'safetensors'}"
+        )
+        if not (path := self.folder("text_encoders") / name).exists():
+            random_files.write(path, model, kind, seed)
+        return name
+
+    def path(self, key):
+        return self.folder("text_encoders") / self.name(key)
+
+    def embeddings(self):
+        folder = self.folder("embeddings")
+        if not (folder / "all.safetensors").exists():
+            (folder / "styles").mkdir()
+            torch.save({"string_to_param": {"*": randn(3, 768, seed=1)}}, folder / "styles/only_l.pt")
+            save_file({"emb_params": randn(9, 1024, seed=2)}, folder / "sd2.safetensors")
+            widths = {"clip_l": 768, "clip_g": 1280, "t5xxl": 4096}
+            save_file({key: randn(2, width) for key, width in widths.items()}, folder / "all.safetensors")
+        return folder
+
+    def lora(self, name="all", seed=0, stems=None):
+        """A kohya LoRA on some layers of all three SD3 encoders, or on the given {stem: (out, in)}."""
+        stems = stems or {
+            "lora_te1_text_model_encoder_layers_0_self_attn_q_proj": (768, 768),
+            "lora_te1_text_model_encoder_layers_2_mlp_fc1": (256, 768),
+            "lora_te2_text_model_encoder_layers_1_mlp_fc2": (1280, 256),
+            "lora_te2_text_projection": (1280, 1280),
+            "lora_te3_encoder_block_0_layer_0_SelfAttention_v": (128, 4096),
+            "lora_te3_encoder_block_1_layer_1_DenseReluDense_wo": (4096, 256),
+        }
+        tensors = {}
+        for index, (stem, (rows, columns)) in enumerate(stems.items()):
+            tensors[f"{stem}.lora_up.weight"] = randn(rows, 4, seed=seed + index).half() / 4
+            tensors[f"{stem}.lora_down.weight"] = randn(4, columns, seed=seed + index + 50).half() / 8
+            tensors[f"{stem}.alpha"] = torch.tensor(2.0)
+        if not (path := self.folder("loras") / f"{name}.safetensors").exists():
+            save_file(tensors, path)
+        return path.name

@@ -1,0 +1,214 @@
+"""Pay only for what changed. These count forward passes, not seconds."""
+
+import errno
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+import triptych
+from support.checks import assert_close, assert_same_result, command, run_cli
+from support.shallow import randn
+from triptych.conditioning.cache import CACHE
+from triptych.conditioning.pipeline import Steps
+from triptych.conditioning.prompts import Controls
+from triptych.encoders.runtime import Runtime
+
+
+@pytest.fixture
+def raw(tiny):
+    return triptych.combine("raw", triptych.load(tiny.folder("clip")))
+
+
+def test_only_what_changed_runs(sd3, passes):
+    sd3.encode("a (red:1.2) fox")
+    assert passes == [("clip_l", [77, 77], 3), ("clip_g", [77, 77], 3), ("t5", [77, 77], 3)]
+    passes.clear()
+    sd3.encode("a (red:1.3) fox")
+    sd3.encode("")  # the baseline
+    CACHE.forget()  # a restart
+    assert "cache hit" in sd3.encode("a red fox").usage[2]
+    assert passes == []
+    sd3.encode("a red fox", texts={"clip_l": "a (grey:0.5) wolf"})
+    assert passes == [("clip_l", [77], 3)]
+
+
+def test_only_the_edited_chunk_runs(sd3, passes):
+    options = {"strengths": {"clip_g": 0, "t5": 0}}
+    sd3.encode("fox " * 160, **options)
+    sd3.encode("fox " * 159 + "wolf", **options)
+    assert passes == [("clip_l", [77, 77], 3), ("clip_l", [77], 3)]  # the first two chunks are equal
+
+
+def test_results_are_copies(raw):
+    first = raw.encode("a fox")
+    expected = first.cond.clone(), first.pooled.clone()
+    for _ in range(2):
+        out = raw.encode("a fox")
+        assert torch.equal(out.cond, expected[0]) and torch.equal(out.pooled, expected[1])
+        out.cond.zero_(), out.pooled.zero_(), raw.encode("a (fox:3)")
+
+
+def test_entries_hold_no_prompt(raw, cache_folder):
+    raw.encode("secretfox")
+    (entry,) = cache_folder.iterdir()
+    assert b"secret" not in entry.read_bytes() and b"__metadata__" not in entry.read_bytes()
+
+
+def test_least_recently_used_goes_first(sd3, passes, monkeypatch, cache_folder):
+    def runs(prompt):
+        passes.clear()
+        sd3.encode(prompt, strengths={"clip_l": 0, "clip_g": 0})  # 1.2 MiB
+        return len(passes)
+
+    for ram, disk in (("3", "0"), ("0", "3")):
+        CACHE.forget()
+        monkeypatch.setenv("TRIPTYCH_CACHE_RAM_MB", ram)
+        monkeypatch.setenv("TRIPTYCH_CACHE_DISK_MB", disk)
+        assert [runs(prompt) for prompt in "abacab"] == [1, 1, 0, 1, 0, 1]
+        assert sum(file.stat().st_size for file in cache_folder.iterdir()) <= int(disk) << 20
+
+
+@pytest.mark.parametrize("damage", ["flipped", "cut", "swapped"])
+def test_a_damaged_entry_is_computed_again(raw, cache_folder, passes, damage):
+    expected = raw.encode("a fox")
+    (entry,) = cache_folder.iterdir()
+    raw.encode("a dog")
+    data, (other,) = entry.read_bytes(), set(cache_folder.iterdir()) - {entry}
+    entry.write_bytes({"flipped": data[:-1] + b"\1", "cut": data[:99], "swapped": other.read_bytes()}[damage])
+    for _ in range(2):
+        CACHE.forget()
+        assert_same_result(raw.encode("a fox"), expected)
+    assert len(passes) == 3
+
+
+@pytest.mark.parametrize("fault", ["not a folder", errno.ENOSPC, errno.EROFS])
+def test_an_unwritable_folder_gives_one_notice(raw, tmp_path, monkeypatch, fault):
+    expected = [raw.encode(prompt) for prompt in "ab"]
+    CACHE.forget()
+    monkeypatch.setenv("TRIPTYCH_CACHE_DIR", str(tmp_path / "cache"))
+
+    def half_written(path, data):
+        with open(path, "wb") as file:
+            file.write(data[:10])
+        raise OSError(fault, os.strerror(fault))
+
+    (tmp_path / "cache").touch() if fault == "not a folder" else monkeypatch.setattr(Path, "write_bytes", half_written)
+    results = [raw.encode(prompt) for prompt in "ab"]
+    assert [len(result.notices) for result in results] == [1, 0] and "cannot be written" in results[0].notices[0]
+    for result, wanted in zip(results, expected, strict=True):
+        assert_same_result(result, wanted)
+    assert not list(tmp_path.glob("cache/*"))
+
+
+KILLED = """
+import os, pathlib, sys, triptych
+def half(path, data):
+    with open(path, "wb") as file:
+        file.write(data[: len(data) // 2])
+    os._exit(9)
+pathlib.Path.write_bytes = half
+triptych.combine("raw", triptych.load(sys.argv[1])).encode("a fox")
+"""
+
+
+def test_a_kill_during_a_write(tiny, raw, cache_folder, passes):
+    assert subprocess.run([sys.executable, "-c", KILLED, tiny.folder("clip")]).returncode == 9
+    (leftover,) = cache_folder.iterdir()
+    os.utime(leftover, (1, 1))
+    assert_same_result(raw.encode("a fox"), next(raw.encode_many(["a fox"])))
+    assert len(passes) == 2 and not leftover.exists()
+
+
+TOGETHER = """
+import sys, torch, triptych
+raw = triptych.combine("raw", triptych.load(sys.argv[1]))
+prompts = [f"{n} " + "fox " * 70 for n in range(70)]
+expected = list(raw.encode_many(prompts))
+for prompt, wanted in [*zip(prompts, expected)] * 3:
+    out = raw.encode(prompt)
+    assert not out.notices and torch.allclose(out.cond, wanted.cond, atol=1e-4)
+"""
+
+
+def test_two_processes_share_a_folder_that_keeps_evicting(tiny, monkeypatch):
+    for name, value in {"TRIPTYCH_CACHE_RAM_MB": "0", "TRIPTYCH_CACHE_DISK_MB": "1", "OMP_NUM_THREADS": "1"}.items():
+        monkeypatch.setenv(name, value)
+    processes = [subprocess.Popen([sys.executable, "-c", TOGETHER, tiny.folder("clip")]) for _ in range(2)]
+    assert [process.wait(120) for process in processes] == [0, 0]
+
+
+def test_another_process_finds_the_entry(tiny, raw, tmp_path):
+    expected = raw.encode("a fox")
+    arguments = command("encode", "a fox", "--encoder", tiny.folder("clip"), "-o", tmp_path / "a.safetensors")
+    assert "cache hit" in subprocess.run(arguments, capture_output=True, text=True).stdout
+    assert_close(load_file(tmp_path / "a.safetensors")["cond"], expected.cond)
+
+
+def test_cache_commands(raw, cache_folder, capsys, monkeypatch):
+    raw.encode("a fox")
+    (cache_folder / "mine.txt").touch()
+    assert f"{cache_folder}: 1 entries" in run_cli(capsys, "cache", "info")[1]
+    assert run_cli(capsys, "cache", "clear")[0] == 0
+    monkeypatch.setenv("TRIPTYCH_CACHE_DIR", "off")
+    raw.encode("a dog")
+    assert [file.name for file in cache_folder.iterdir()] == ["mine.txt"] and not os.path.exists("off")
+    assert "is off" in run_cli(capsys, "cache", "info")[1]
+
+
+@dataclass
+class Scaling:
+    """A stand-in for the host's LoRAs; tests/host has the real ones."""
+
+    factor: float
+    digest: str | None
+
+    def __contains__(self, name):
+        return name.endswith("layers.0.mlp.fc1.weight")
+
+    def apply(self, name, weight, storage):
+        return weight * self.factor
+
+
+PROMPTS = st.sampled_from(["a fox", "a (fox:1.2)", "a (fox:0.5)", "", "embedding:e fox", "fox " * 80, "(fox) " * 80])
+PATCHES = st.sampled_from([None, Scaling(2, "2"), Scaling(3, "3"), Scaling(4, None), Scaling(5, None)])
+ENCODES = st.tuples(PROMPTS, PATCHES, st.sampled_from([None, -1, -2]), st.sampled_from(["auto", "auto", "bf16"]))
+
+
+@settings(max_examples=30)
+@given(
+    st.lists(ENCODES | ENCODES | st.sampled_from(["swap file", "swap embedding", "restart"]), min_size=6, max_size=14)
+)
+def test_any_history_gives_what_an_uncached_run_gives(tiny, tmp_path_factory, history):
+    folder = tmp_path_factory.mktemp("history")
+    path = shutil.copy2(tiny.folder("clip") / "model.safetensors", folder)
+    save_file({"e": randn(2, 64)}, folder / "e.safetensors")
+    for number, event in enumerate(history):
+        if event == "swap file":  # the same header, size, file id and mtime
+            before = os.stat(path)
+            save_file(
+                {key: t * (1 + number / 9) for key, t in tiny.state("clip").items()}, folder / "new", {"format": "pt"}
+            )
+            Path(path).write_bytes((folder / "new").read_bytes())
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        elif event == "swap embedding":
+            save_file({"e": randn(2, 64, seed=number + 1)}, folder / "e.safetensors")
+        elif event == "restart":
+            CACHE.forget()
+        else:
+            prompt, patches, layer, precision = event
+            pipeline = triptych.combine("raw", triptych.load(path, precision=precision), embeddings=folder)
+            tokens, lists = pipeline.tokenize(prompt, Controls()), {"l": patches} if patches else {}
+            both = [
+                pipeline.encode_tokens(tokens, Runtime(patches=lists, cached=on), Steps(layer)) for on in (True, False)
+            ]
+            assert_same_result(*both)
+    shutil.rmtree(folder)

@@ -1,0 +1,219 @@
+"""The GPU path: its policy on simulated budgets, its placement on meta tensors, and the real thing where there is one."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import random_files
+import triptych
+from support.checks import assert_close, assert_same_result, padded_batch
+from support.ggufs import write_vector
+from support.shallow import randn
+from support.tiny import MODELS, reference
+from triptych.conditioning.pipeline import Steps
+from triptych.conditioning.prompts import Controls
+from triptych.encoders import placement, transfer, weights
+from triptych.encoders.batch import Job, Tap
+from triptych.encoders.forward import forward
+from triptych.encoders.runtime import Runtime
+from triptych.model_management import Numerics, accelerators
+
+GIB = 1 << 30
+FAKE = torch.device("cpu", 1)  # computes like the CPU, and is not `cpu` to the policy
+META = torch.device("meta")
+
+
+class Budget(placement.Memory):
+    def __init__(self, size):
+        self.size, self.asked, self.kept = size, [], []
+
+    def free(self, device):
+        return self.size
+
+    def make_room(self, size, device):
+        self.asked.append(size)
+
+    def keep(self, resident):
+        super().keep(resident)
+        self.kept.append(resident)
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The dtype of every matrix tile that crosses the bus."""
+    dtypes, send = [], transfer.Feed.send
+    monkeypatch.setattr(transfer.Feed, "send", lambda self, raw: (dtypes.append(raw.dtype), send(self, raw))[1])
+    return dtypes
+
+
+@pytest.fixture
+def t5(shallow):
+    return triptych.combine("sd3", triptych.load(shallow.path("t5")))
+
+
+def encode(pipeline, prompt, memory, device=FAKE, **more):
+    return pipeline.encode_tokens(
+        pipeline.tokenize(prompt, Controls()), Runtime(device, memory=memory, **more), Steps()
+    )
+
+
+def test_an_encoder_that_fits_stays_until_it_is_dropped(t5, sent):
+    memory = Budget(8 * GIB)
+    first = encode(t5, "a", memory)
+    assert set(sent) == {torch.float16} and memory.asked == []
+    sent.clear()
+    encode(t5, "b", memory)
+    (resident,) = memory.kept
+    assert sent == [] and resident.held == resident.size
+    dropped = encode(t5, "a", memory, cached=False, tick=lambda done, total: done == 1 and resident.drop())
+    assert_same_result(dropped, first)
+    assert sent and resident.held == 0
+
+
+def test_room_is_asked_for_only_when_streaming_does_not_fit(t5):
+    enough, tight = Budget(GIB), Budget(1 << 20)
+    encode(t5, "a", enough)
+    encode(t5, "a", tight)  # a cache hit
+    assert enough.kept == enough.asked == tight.asked == []
+    encode(t5, "b", tight)
+    assert len(tight.asked) == 1 and tight.asked[0] < GIB and tight.kept == []
+
+
+def test_our_weights_give_way_first(t5):
+    memory = Budget(8 * GIB)
+    encode(t5, "a", memory)
+    memory.size = 0
+    encode(t5, "b", memory)
+    assert memory.kept[0].held == 0
+
+
+@pytest.mark.parametrize("model", ["T5-XXL", "LLaVA-Llama-3", "Qwen2.5-VL-7B"])
+def test_streaming_a_full_size_model_is_planned_in_under_1_5_gib(model):
+    class Sizes:
+        architecture = random_files.architecture(model)
+
+    assert placement.working_set(Sizes, rows=512, patched=True) < 1.5 * GIB
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_out_of_memory_falls_back(t5, monkeypatch, failures):
+    expected, left, send = encode(t5, "a", Budget(0), cached=False), [failures], transfer.Feed.send
+
+    def failing(self, raw):
+        if self.device == FAKE and left[0]:
+            left[0] -= 1
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+        return send(self, raw)
+
+    monkeypatch.setattr(transfer.Feed, "send", failing)
+    out = encode(t5, "a", memory := Budget(8 * GIB))
+    assert_same_result(out, expected)
+    assert ["streamed" in out.notices[0], "CPU" in out.notices[-1]] == [True, failures == 2]
+    assert len(out.notices) == failures and not memory.kept[0].active
+
+
+class Queues:
+    """torch.cuda's streams and events, which record what waits for what."""
+
+    def __init__(self):
+        self.log = []
+
+    def current_stream(self, device):
+        return self.Stream(device, "compute")
+
+    def Stream(self, device, name="copy"):
+        log = self.log
+
+        class Stream:
+            def __init__(self, name):
+                self.name = name
+
+            def record_event(self):
+                log.append(event := f"event {sum(entry.startswith('event') for entry in log)} on {self.name}")
+                return Stream(event)
+
+            def synchronize(self):
+                log.append(f"wait for {self.name}")
+
+            def wait_stream(self, other):
+                log.append(f"{self.name} after {other.name}")
+
+        return Stream(name)
+
+    @contextmanager
+    def stream(self, stream):
+        self.log.append(f"on {stream.name}")
+        yield
+
+
+def test_a_lane_is_reused_only_after_the_work_on_it():
+    queues = Queues()
+    feed = transfer.StreamedFeed(FAKE, api=queues)
+    tiles = [feed.send(torch.full((4, 4), float(n))) for n in range(transfer.LANES)]
+    assert [tile[0, 0] for tile in tiles] == list(range(transfer.LANES))
+    assert not any(entry.startswith("wait") for entry in queues.log)  # so copies overlap with compute
+    queues.log.append("again")
+    assert feed.send(torch.ones(2, 2, dtype=torch.float16)).data_ptr() == tiles[0].data_ptr()
+    assert queues.log[-4:] == ["event 2 on compute", "wait for event 0 on compute", "on copy", "compute after copy"]
+
+
+@pytest.mark.parametrize("budget", [0, 8 * GIB])
+@pytest.mark.parametrize("name", ["t5_scaled", "t5_q5", "l_fp32"])
+def test_the_ring_of_buffers_gives_the_same_numbers(shallow, monkeypatch, name, budget):
+    pipeline = triptych.combine("sd3", triptych.load(shallow.path(name), device="cpu"))
+    expected = pipeline.encode("a (fox:1.2)")
+    monkeypatch.setattr(weights, "DEVICE_TILE", 1 << 17)
+    monkeypatch.setattr(placement, "feed_for", lambda device, kept: transfer.StreamedFeed(device, kept, Queues()))
+    for _ in range(2):
+        assert_same_result(encode(pipeline, "a (fox:1.2)", Budget(budget), forced_device=FAKE, cached=False), expected)
+
+
+@pytest.mark.parametrize("compute", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["clip", "umt5", "qwen3", "falcon_40b", "t5_scaled", "t5_q5"])
+def test_nothing_is_left_on_the_cpu_or_read_back(tiny, shallow, tmp_path, name, compute):
+    """A meta tensor raises when it meets a CPU tensor, and when its value is asked for, which would stall a GPU."""
+    encoder = triptych.load(tiny.folder(name) if name in MODELS else shallow.path(name))
+    model = encoder.architecture
+    encoder = encoder.steer(write_vector(tmp_path / "a.gguf", {1: randn(model.width)}))
+    jobs = [Job((1, 2, randn(model.width))), Job((3, 4, 0), (True, True, False))]
+    if model.part == "llm":
+        jobs += [Job((5, 6), (True, False), past=torch.zeros(model.depth, 2, model.kv_heads, 4, model.head_size))]
+    with encoder.checkpoint.bundle.files() as files:
+        source = weights.Weights(encoder.checkpoint, files, Numerics(compute=compute), feed=transfer.Feed(META))
+        tap = Tap(2, pooled="projected" if name == "clip" else None)
+        outputs, _ = forward(model, source, jobs, tap, encoder.steering, lambda *_: None)
+    assert {(tensor.device, tensor.dtype) for out in outputs for tensor in out.values()} == {(META, torch.float32)}
+
+
+needs_gpu = pytest.mark.skipif(not accelerators(), reason="no GPU")
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", MODELS)
+def test_gpu_matches_transformers(tiny, name):
+    ids, mask = padded_batch()
+    ours = triptych.load(tiny.folder(name), device=accelerators()[0]).hidden_states(ids, mask)
+    assert_close(ours, reference(tiny.model(name), ids, mask))
+
+
+@needs_gpu
+@pytest.mark.parametrize("budget", [0, 64 * GIB], ids=["streamed", "resident"])
+@pytest.mark.parametrize("name", ["t5", "t5_fp32", "t5_fp8", "t5_e5m2", "t5_scaled", "t5_q5", "g"])
+def test_gpu_matches_the_cpu(shallow, monkeypatch, name, budget):
+    monkeypatch.setattr(weights, "DEVICE_TILE", 1 << 17)
+    pipeline, device = triptych.combine("sd3", triptych.load(shallow.path(name))), torch.device(accelerators()[0])
+    expected = encode(pipeline, "a (fox:1.2)", Budget(0), torch.device("cpu"))
+    for _ in range(2):
+        out = encode(pipeline, "a (fox:1.2)", Budget(budget), device, cached=False)
+        assert_same_result(out, expected)
+        assert out.notices == [] and str(device) in out.usage[0]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm GPU")
+def test_gpu_streams_full_width_blocks_in_under_1_5_gib(tmp_path):
+    path = random_files.write(tmp_path / "t5.safetensors", random_files.architecture("T5-XXL", depth=6))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    encode(triptych.combine("sd3", triptych.load(path)), "fox " * 120, Budget(0), torch.device("cuda:0"))
+    assert 0 < torch.cuda.max_memory_allocated() - before < 1.5 * GIB
