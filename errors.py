@@ -35,3 +35,10 @@ def readable_size(size: float) -> str:
             return f"{size:.0f} {unit}"
         size /= 1024
     return f"{size:.1f} GiB"
+
+
+def missing_package(error: ImportError) -> TriptychError:
+    return TriptychError(
+        f"This needs a package that is not installed ({error}). "
+        "In Triptych's folder, with ComfyUI's Python, run: python -m pip install -r requirements.txt"
+    )

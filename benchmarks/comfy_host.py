@@ -88,7 +88,7 @@ def _shallow_options(state, options):
         heads = state["encoder.block.0.layer.0.SelfAttention.q.weight"].shape[0] // 64
         sizes = {"num_layers": depth("encoder.block."), "d_ff": first.shape[0], "num_heads": heads}
         options["t5xxl_model_config"] = options["umt5xxl_model_config"] = sizes
-        state.setdefault("encoder.block.23.layer.1.DenseReluDense.wi_1.weight", torch.zeros(10240, 1))
+        state.setdefault("encoder.block.23.layer.1.DenseReluDense.wi_1.weight", torch.zeros(()).expand(10240, 4096))
     else:
         sizes = {
             "num_hidden_layers": depth("model.layers."),

@@ -108,7 +108,7 @@ def write(path, model, kind="F16", seed=0):
     rules = written_rules(model, container, metadata["general.architecture"])
     tensors = [tensor for name in model.parameters for tensor in _planned(model, name, rules[name].key, kind, seed)]
     if kind == "scaled":
-        tensors.append(_constant("scaled_fp8", torch.zeros(2, dtype=torch.uint8), "F8_E4M3"))
+        tensors.append(Planned("scaled_fp8", "F8_E4M3", (0,), 0, list))
     if model.kind == "umt5":
         vocabulary = torch.frombuffer(bytearray(t5_vocabulary().serialised()[1]), dtype=torch.uint8)
         tensors.append(_constant("spiece_model", vocabulary, "U8"))
@@ -133,7 +133,9 @@ def write_llama_vocabulary(folder, comfy):
     displaced = next(token for token, index in vocab.items() if index == 882)
     vocab[displaced], vocab["user"] = vocab["user"], 882
     merges = [pair for pair in data["model"]["merges"] if all(token in vocab for token in (*pair, "".join(pair)))]
-    data["model"] |= {"vocab": vocab, "merges": merges}
+    data["model"] |= {"vocab": vocab, "merges": list(map(" ".join, merges))}
+    words = data["pre_tokenizer"]["pretokenizers"][0]["pattern"]
+    data["normalizer"], words["Regex"] = None, words["Regex"].replace(r"|\p{N}|", r"|\p{N}{1,3}|")
     names = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 9: "eot_id"}
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     data["added_tokens"] = [

@@ -134,7 +134,9 @@ def _library_decodes(kind: str) -> bool:
 
 
 def can_decode(stored: Stored) -> bool:
-    return stored.dtype in FLOATS or (stored.dtype not in DTYPES and _library_decodes(stored.dtype))
+    return stored.dtype in FLOATS or (
+        stored.dtype not in DTYPES and " " not in stored.dtype and _library_decodes(stored.dtype)
+    )
 
 
 def decode(kind: str, raw: torch.Tensor, out: torch.Tensor, scratch: Scratch) -> float:

@@ -19,8 +19,7 @@ _STRANGERS = {
     "a slider (control vector)": r"^direction\.\d",
     "a textual-inversion embedding": r"^(emb_params|string_to_param\..*|clip_[lg])$",
     "a ControlNet": r"control_model|controlnet_|input_hint_block",
-    "a diffusion model without a text encoder": r"diffusion_model\.|(double|joint|transformer|input|down)_blocks\.\d+\."
-    r"(?!resnets\.\d+\.(conv|norm))|^blocks\.\d+\.cross_attn|time_embed",
+    "a diffusion model": r"diffusion_model\.|(double|joint|transformer|input)_blocks\.|\.cross_attn\.|time_embed",
     "a VAE": r"decoder\.(conv_in|conv1|mid|up)|quant_conv",
     "the vision half of a CLIP (for Load CLIP Vision)": r"vision_model\.|visual\.|embeddings\.patch_embedding",
 }

@@ -181,8 +181,8 @@ def save(
         rules = written_rules(architecture, container, metadata.get("general.architecture", ""))
         tensors = [tensor for name in architecture.parameters for tensor in planner.plan(rules[name])]
         tensors += [_constant(name, "U8", (len(data),), data) for name, data in blobs.items()]
-        if dtype == "fp8_scaled":  # the marker; two elements ask ComfyUI for full-precision products
-            tensors.append(_constant("scaled_fp8", "F8_E4M3", (2,), bytes(2)))
+        if dtype == "fp8_scaled":  # the marker, which ComfyUI 0.3.64 takes only if it is empty
+            tensors.append(_constant("scaled_fp8", "F8_E4M3", (0,), b""))
         total, done = sum(tensor.size for tensor in tensors), 0
 
         def counted(tensor: Planned) -> Planned:

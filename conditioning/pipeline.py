@@ -29,7 +29,7 @@ TokenDict = Mapping[str, Sequence[Pairs]]
 class Steps:
     """What a host's other nodes may change about an encode."""
 
-    layer: int | None = None  # clip skip
+    layers: Mapping[str, int | None] = field(default_factory=dict)  # clip skip, by the slot's key
     projected: bool | None = None
     replaced: Mapping[str, Callable[[Sequence[Pairs]], Part]] = field(default_factory=dict)  # by the slot's key
 
@@ -171,7 +171,7 @@ class Pipeline:
                 raise TriptychError("Another node has taken over this CLIP's weighting. Set weighting to comfy.")
             parts, usage = [steps.replaced[slot.key](chunks) for chunks in prompts], []
         else:
-            tap = member.tap(steps.layer, steps.projected, member.needs_rows)
+            tap = member.tap(steps.layers.get(slot.key), steps.projected, member.needs_rows)
             parts, work = encode_parts(member, prompts, tap, controls.weighting, runtime)
             usage = [_usage(member, chunks, work) for chunks in prompts]
         return [_finished(member, *pair, strength) for pair in zip(prompts, parts, strict=True)], usage

@@ -15,7 +15,7 @@ from ..checkpoints.checkpoint import Checkpoint, open_checkpoint
 from ..configs.architectures import Architecture
 from ..configs.known_models import model_name
 from ..configs.recipes import PARTS
-from ..errors import TriptychError, check_choice
+from ..errors import TriptychError, check_choice, missing_package
 from ..model_management import PRECISIONS, Numerics, negotiate, pick_device
 from ..notices import notify
 from ..tokenizers import formats
@@ -119,8 +119,11 @@ class Encoder:
             raise TriptychError("A slider is not part of an encoder's weights. Save the encoder without it.")
         self.checkpoint.verify()
         path = Path(destination)
-        vocabulary = self._vocabulary_to_save(path.suffix.lower() == ".gguf")
-        return writing.save(self.checkpoint, path, dtype, shard_size, overwrite, vocabulary, progress)
+        try:
+            vocabulary = self._vocabulary_to_save(path.suffix.lower() == ".gguf")
+            return writing.save(self.checkpoint, path, dtype, shard_size, overwrite, vocabulary, progress)
+        except ImportError as error:
+            raise missing_package(error) from error
 
     def _vocabulary_to_save(self, gguf: bool) -> dict[str, Any]:
         try:

@@ -10,8 +10,9 @@ from ..checkpoints.sources import ENCODER_FOLDER, whole_name
 from ..configs.known_models import model_name, recognise
 from ..errors import TriptychError
 from ..tokenizers import formats
-from ..tokenizers.vocabulary import Vocabulary, clip_vocabulary, t5_vocabulary
+from ..tokenizers.vocabulary import SentencePiece, T5Pieces, Vocabulary, clip_vocabulary, t5_vocabulary
 
+_T5_PIECES = 32000
 _SPARE_ROWS = 1024  # embedding tables are rounded up by less than this
 _MAKERS = {"umt5": "google/umt5-xxl", "t5": "google/mt5-xl"}
 
@@ -86,6 +87,8 @@ def find_vocabulary(
             f"{bundle.label} is a {model_name(architecture)} with no vocabulary in or beside it. "
             f"Save the model's {file}{maker} as {beside}."
         )
+    if architecture.kind == "t5" and isinstance(vocabulary, SentencePiece) and vocabulary.size == _T5_PIECES:
+        vocabulary = T5Pieces(vocabulary.model)
     if vocabulary.size > architecture.vocab:
         raise TriptychError(
             f"The vocabulary for {bundle.label} has {vocabulary.size} tokens, but the model has only "

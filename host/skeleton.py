@@ -54,7 +54,13 @@ class _Options(torch.nn.Module):
     def set_clip_options(self, options: dict[str, Any]) -> None:
         if not isinstance(options.get("layer"), (int, type(None))):
             raise unsupported("a list of layers")
-        self.options.update(options)
+        # In stock, any later call takes an encoder that is too shallow for the layer back to its usual one.
+        self.options.update(options, revised="layer" not in options)
+
+    def layer_of(self, member: Member) -> int | None:
+        layer = self.options.get("layer")
+        too_deep = layer is not None and abs(layer) > member.encoder.architecture.depth
+        return None if too_deep and self.options["revised"] else layer
 
     def reset_clip_options(self) -> None:
         self.options.clear()
@@ -87,7 +93,7 @@ class Child(_Options):
 
     def encode_token_weights(self, chunks: Sequence[Pairs]) -> tuple[Any, ...]:
         member, target = self.member, management.intermediate_device()
-        tap = member.tap(self.options.get("layer"), self.options.get("projected_pooled"), rows=True)
+        tap = member.tap(self.layer_of(member), self.options.get("projected_pooled"), rows=True)
         (part,), _ = encode_parts(member, [chunks], tap, "comfy", self.binding.runtime(member))
         hidden, pooled, mask = (None if t is None else t.to(target) for t in (part.hidden, part.pooled, part.mask))
         return (hidden, pooled, {"attention_mask": mask}) if member.slot.mask_output else (hidden, pooled)
@@ -135,7 +141,8 @@ class TriptychEncoders(_Options):
 
     def encode_token_weights(self, tokens: TokenDict) -> tuple[Any, ...]:
         replaced = {c.member.slot.key: partial(_replaced, c) for c in self.encoders() if ENCODE in vars(c)}
-        steps = Steps(self.options.get("layer"), self.options.get("projected_pooled"), replaced)
+        layers = {key: self.layer_of(member) for key, member in self.pipeline.members.items()}
+        steps = Steps(layers, self.options.get("projected_pooled"), replaced)
         out = self.pipeline.encode_tokens(tokens, self.binding.runtime(*self.pipeline.members.values()), steps)
         if self.listener is None:
             show_on_node(out.notices)

@@ -208,7 +208,8 @@ def test_any_history_gives_what_an_uncached_run_gives(tiny, tmp_path_factory, hi
             pipeline = triptych.combine("raw", triptych.load(path, precision=precision), embeddings=folder)
             tokens, lists = pipeline.tokenize(prompt, Controls()), {"l": patches} if patches else {}
             both = [
-                pipeline.encode_tokens(tokens, Runtime(patches=lists, cached=on), Steps(layer)) for on in (True, False)
+                pipeline.encode_tokens(tokens, Runtime(patches=lists, cached=on), Steps({"l": layer}))
+                for on in (True, False)
             ]
             assert_same_result(*both)
     shutil.rmtree(folder)

@@ -54,6 +54,8 @@ def test_errors_are_one_line(tiny, tmp_path, capsys):
 IMPORTS = """
 import sys, triptych, triptych.cli
 assert "torch" not in sys.modules
+sys.modules.update(dict.fromkeys(["gguf", "msgpack", "google.protobuf"]))  # ComfyUI alone has none of these
+assert triptych.combine("sd3").encode("a 狐").cond.shape == (1, 77, 4096)
 triptych.combine("raw", triptych.load(sys.argv[1])).encode("a fox")
 assert not {"transformers", "comfy", "jax", "ray"} & set(sys.modules)
 """

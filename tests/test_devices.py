@@ -1,4 +1,4 @@
-"""The GPU path: its policy on simulated budgets, its placement on meta tensors, and the real thing where there is one."""
+"""The GPU path: its policy on simulated budgets, its placement on meta tensors, and any real GPU."""
 
 from contextlib import contextmanager
 

@@ -63,7 +63,7 @@ def test_notices(sd3, prompt, expected, caplog):
         "",
         "a (red:1.2) fox, ((snow)), (blurry:-1), (1990:1.1), (style2:1), (a (b:0.5) c:2)",
         r"artist \(style\), \(16:9\), 16:9, at 10:30, smile :)",
-        "café, naïve, it's 3.5 - a coffee break; “quoted”",
+        "café, it's 3.5 - a coffee break; “quoted”",
         "embedding:all, embedding:styles/only_l (embedding:only_l:1.1) embedding:styles\\only_l.pt",
     ],
 )

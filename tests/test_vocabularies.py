@@ -50,7 +50,7 @@ def test_another_models_vocabulary_is_not_taken(tiny, tmp_path):
     shutil.copy(DATA / "spiece.model", tmp_path)
     with pytest.raises(triptych.TriptychError, match=r"no vocabulary.*spiece.model as .*umt5.spiece.model"):
         triptych.load(tmp_path / "umt5.safetensors").tokenize("a")
-    with pytest.raises(triptych.TriptychError, match="32100 tokens, but the model has only 300"):
+    with pytest.raises(triptych.TriptychError, match="32000 tokens, but the model has only 300"):
         triptych.load(tmp_path / "umt5.safetensors", tokenizer=tmp_path / "spiece.model").tokenize("a")
 
 

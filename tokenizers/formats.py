@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import TriptychError
+from ..errors import TriptychError, missing_package
 from .vocabulary import Fast, SentencePiece, Vocabulary
 
 MAX_BYTES = 64 << 20
@@ -108,6 +108,8 @@ def from_gguf(metadata: Mapping[str, Any], label: str) -> Vocabulary | None:
         if kind == "t5":
             return _unigram(ggml)
         return _bpe(ggml) if kind == "gpt2" and str(ggml.get("pre")) in _WORDS else None
+    except ImportError as error:
+        raise missing_package(error) from error
     except Exception as error:
         raise _unreadable(label) from error
 

@@ -1,7 +1,7 @@
 """How one encoder reads a prompt: syntax, vocabulary, embeddings and chunks, with notices on the way."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ..configs.recipes import Slot
@@ -13,6 +13,7 @@ from .syntax import Segment, parse, split_template
 from .vocabulary import Vocabulary
 
 MAX_TOKENS = 8192
+_BEFORE_KEYWORD = re.compile(r"(?<=\s)(?=embedding:)")
 _WELL_KNOWN_SPECIALS = re.compile(r"<\|endoftext\|>|</s>|<\|eot_id\|>")
 
 
@@ -57,8 +58,10 @@ class Reader:
         for segment in segments:
             if segment.breaks:
                 groups.append(Group([], breaks=True))
-            inverts = self.slot.embeddings and segment.literal is None
-            for piece in embeddings.split(segment.text) if inverts else [segment.text]:
+            pieces: Iterable[str | Use] = [segment.text]
+            if segment.literal is None:  # ComfyUI cuts the text at the keyword even where it takes no embeddings
+                pieces = (embeddings.split if self.slot.embeddings else _BEFORE_KEYWORD.split)(segment.text)
+            for piece in pieces:
                 if isinstance(piece, str):
                     new = [self._words(piece, segment)]
                 else:

@@ -1,6 +1,7 @@
 """Text to ids, through SentencePiece or the tokenizers library, and the two vocabularies that ship."""
 
 import gzip
+import io
 import re
 from abc import ABC, abstractmethod
 from functools import cache, cached_property
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 DATA = Path(__file__).parent / "data"
-_T5_PIECES = 32000
 _CLIP_MERGES = 48894
 _CLIP_WORDS = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 
@@ -70,10 +70,6 @@ class SentencePiece(Vocabulary):
         self.end, self.unknown = self._processor.eos_id(), self._processor.unk_id()
         self.pad = max(self._processor.pad_id(), 0)
         self.specials = {}  # as in ComfyUI, the multilingual vocabularies read </s> as text
-        if self.size == _T5_PIECES:
-            self.specials = {self._processor.id_to_piece(token): token for token in range(3)}
-            self.specials |= {f"<extra_id_{n}>": _T5_PIECES + 99 - n for n in range(100)}
-            self.size += 100
 
     def plain(self, text: str) -> list[int]:
         return self._processor.encode(text)
@@ -129,6 +125,60 @@ class Fast(Vocabulary):
         return "tokenizer_json", self._tokenizer.to_str().encode()
 
 
+def _field(message: bytes, number: int) -> bytes:
+    """A length-delimited protobuf field. ComfyUI has no protobuf, and SD3 should work with nothing more installed."""
+    data = io.BytesIO(message)
+
+    def varint() -> int:
+        byte = data.read(1) or b"\0"
+        return byte[0] & 0x7F | (varint() << 7 if byte[0] & 0x80 else 0)
+
+    while (tag := varint()) & 7 == 2:  # in a SentencePiece model, all such fields come first
+        if (value := data.read(varint())) and tag >> 3 == number:
+            return value
+    return b""
+
+
+class T5Pieces(SentencePiece):
+    """T5's own vocabulary, as ComfyUI applies it: with control tokens, and through the tokenizers library."""
+
+    def __init__(self, model: bytes) -> None:
+        super().__init__(model)
+        self.specials = {self.piece(token): token for token in range(3)}
+        self.specials |= {f"<extra_id_{n}>": self.size + 99 - n for n in range(100)}
+        self.size += 100
+
+    @cached_property
+    def _fast(self) -> Fast:
+        from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+
+        ids = list(range(self._processor.get_piece_size()))
+        # Control pieces get a spelling that no text has, so that `plain` syntax cannot reach them.
+        texts = [text + " " * (text in self.specials) for text in self._processor.id_to_piece(ids)]
+        tokenizer = Tokenizer(
+            models.Unigram(list(zip(texts, self._processor.get_score(ids), strict=True)), self.unknown)
+        )
+        if charsmap := _field(_field(self.model, 3), 2):  # normalizer_spec.precompiled_charsmap
+            tokenizer.normalizer = normalizers.Precompiled(charsmap)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+        )
+        fast = Fast(tokenizer)
+        fast.unknown = self.unknown
+        return fast
+
+    @staticmethod
+    def _simple(text: str) -> bool:
+        """The two libraries differ on rare characters, and on ties in runs of one. SentencePiece starts sooner."""
+        return text.isascii() and not re.search(r"(\S)\1\1", text)
+
+    def plain(self, text: str) -> list[int]:
+        return super().plain(text) if self._simple(text) else self._fast.plain(text)
+
+    def unreadable(self, text: str) -> list[str]:
+        return super().unreadable(text) if self._simple(text) else self._fast.unreadable(text)
+
+
 class _Clip(Fast):
     def encode(self, text: str, literal: tuple[int, int] | None = None) -> list[int]:
         """CLIP finds its control tokens after lowering the case."""
@@ -137,7 +187,7 @@ class _Clip(Fast):
 
 @cache
 def t5_vocabulary() -> Vocabulary:
-    return SentencePiece((DATA / "spiece.model").read_bytes())
+    return T5Pieces((DATA / "spiece.model").read_bytes())
 
 
 @cache

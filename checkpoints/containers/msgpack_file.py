@@ -6,8 +6,6 @@ from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import msgpack
-
 from ...errors import quoted
 from ...model_management import dtype_name
 from ..tensors import DTYPES, Stored
@@ -39,7 +37,9 @@ class _Walker:
         self.path, self.file, self.size = path, file, size
         self.at = self.values = 0
 
-    def window(self, offset: int) -> tuple[bytes, msgpack.Unpacker]:
+    def window(self, offset: int) -> tuple[bytes, Any]:
+        import msgpack
+
         self.file.seek(offset)
         data = self.file.read(_WINDOW)
         unpacker = msgpack.Unpacker(max_buffer_size=_WINDOW)
@@ -47,6 +47,8 @@ class _Walker:
         return data, unpacker
 
     def value(self, depth: int = 0) -> Any:
+        import msgpack
+
         self.values += 1
         if self.values > 4 * MAX_TENSORS:
             raise past_limit(self.path, "tensors", MAX_TENSORS)
@@ -79,7 +81,7 @@ class _Walker:
         unpacker.read_array_header()
         shape, dtype = checked_shape(self.path, "an array", unpacker.unpack()), str(unpacker.unpack())
         offset = start + unpacker.tell() + 1 + _BIN_LENGTH_BYTES[data[unpacker.tell()]]
-        return Stored(self.path, _DTYPES.get(dtype, dtype), shape, ((offset, self.at - offset),))
+        return Stored(self.path, _DTYPES.get(dtype, f"numpy {dtype}"), shape, ((offset, self.at - offset),))
 
 
 def _flatten(path: Path, name: str, node: Any) -> Iterator[tuple[str, Stored]]:
@@ -105,11 +107,15 @@ def read(path: Path, file: BinaryIO, size: int) -> Contents:
 
 
 def _array_head(shape: tuple[int, ...], dtype: str, size: int) -> bytes:
+    import msgpack
+
     inner = b"\x93" + msgpack.packb(shape) + msgpack.packb(dtype_name(DTYPES[dtype])) + struct.pack(">BI", 0xC6, size)
     return struct.pack(">BIb", 0xC9, len(inner) + size, _ARRAY) + inner
 
 
 def _chunked(tensor: Planned) -> Iterator[bytes]:
+    import msgpack
+
     item = DTYPES[tensor.dtype].itemsize
     chunk = CHUNK_BYTES // item * item
     yield b"\x83" + msgpack.packb(_CHUNKED) + msgpack.packb(True)
@@ -127,6 +133,8 @@ def _chunked(tensor: Planned) -> Iterator[bytes]:
 
 
 def _packed(node: Planned | dict[str, Any]) -> Iterator[bytes]:
+    import msgpack
+
     if isinstance(node, dict):
         yield msgpack.Packer().pack_map_header(len(node))
         for key, child in node.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 from weakref import WeakValueDictionary
 
-from ...errors import TriptychError
+from ...errors import TriptychError, missing_package
 from ..identity import SAMPLES, Stamp, opened, status
 from . import gguf_file, msgpack_file, pickle_file, safetensors_file
 from .contents import Contents, cut_off, damaged
@@ -61,8 +61,10 @@ def open_container(path: Path) -> Container:
         file.seek(0)
         try:
             contents = read(path, file, size)
-        except (TriptychError, ImportError):
+        except TriptychError:
             raise
+        except ImportError as error:
+            raise missing_package(error) from error
         except Exception as error:  # json, zipfile, msgpack and torch each have their own ways to meet bad bytes
             raise damaged(path, "its list of tensors cannot be read") from error
     tensors = contents.tensors.values()

@@ -1,5 +1,7 @@
 """PyTorch's pickles, through its weights-only loader, which runs no code from the file."""
 
+import io
+import os
 import pickle
 import struct
 import warnings
@@ -17,14 +19,20 @@ from .contents import MAX_HEADER, MAX_NESTING, MAX_TENSORS, Contents, cut_off, d
 _SAMPLED_HEAD = 1 << 16
 
 
+class _Bounded(io.BufferedReader):
+    """A damaged length must not be allocated before it is found to be wrong."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        return super().read(size and min(size, os.fstat(self.fileno()).st_size))
+
+
 def _load(path: Path, mapped: bool) -> dict[str, torch.Tensor]:
     if torch.__version__ < "2.6":  # a version object; before this, weights_only could be made to run code
         raise TriptychError(f"{path.name} is a pickle, which is safe to open only with torch 2.6 or later.")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            # Given a path, torch may go by its extension; it needs one only to map the file.
-            with open(path, "rb") as file:
+            with _Bounded(io.FileIO(path)) as file:
                 root = torch.load(str(path) if mapped else file, "cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError as error:
         raise TriptychError(
@@ -99,6 +107,8 @@ def _real(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 def read_zip(path: Path, file: BinaryIO, size: int) -> Contents:
     records = _records(path, file, size)
+    if path.suffix == ".safetensors":  # torch would believe the name
+        return _whole(path, size)
     tensors = _real(_load(path, mapped=True))
     # torch does not say where a tensor lies in the file, but its address in torch's short-lived mapping does.
     storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors.values()}

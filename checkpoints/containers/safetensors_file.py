@@ -37,7 +37,8 @@ def read(path: Path, file: BinaryIO, size: int) -> Contents:
         if last < first:
             raise damaged(path, f"tensor {quoted(name)} ends before it starts")
         shape = checked_shape(path, name, entry["shape"])
-        tensors[name] = Stored(path, str(entry["dtype"]), shape, ((start + first, last - first),))
+        dtype = entry["dtype"] if entry["dtype"] in DTYPES else f"safetensors {entry['dtype']}"  # never GGUF's
+        tensors[name] = Stored(path, dtype, shape, ((start + first, last - first),))
         check_size(name, tensors[name])
     check_extents(path, tensors.values(), size)
     if start + sum(stored.size for stored in tensors.values()) != size:

@@ -43,7 +43,8 @@ PROMPTS = (
 def test_target(new_comfy, shallow, target):
     clips = both(shallow, target, FILES[target])
     weighted = () if target == "hidream" else (WEIGHTED, LONG)
-    for prompt in (*PROMPTS, *weighted):
+    plain = PROMPTS[:-1] if target == "hunyuan_video" else PROMPTS  # stock's own tokenizer fails on an embedding
+    for prompt in (*plain, *weighted):
         try:
             compare(clips, text(prompt))
         except AssertionError as failure:

@@ -137,7 +137,12 @@ def test_sharing_a_simulated_gpu(comfy, shallow):
     management.unload_all_models()
     device, free = torch.device("cpu", 1), [8 << 30]
     with ExitStack() as patches:
-        patches.enter_context(mock.patch.object(management, "text_encoder_device", lambda: device))
+        for name, value in (
+            ("text_encoder_device", device),
+            ("get_torch_device", device),
+            ("get_all_torch_devices", [device]),
+        ):
+            patches.enter_context(mock.patch.object(management, name, return_value=value, create=True))
         free_memory = lambda dev=None, torch_free_too=False: (free[0], 0) if torch_free_too else free[0]  # noqa: E731
         patches.enter_context(mock.patch.object(management, "get_free_memory", free_memory))
         asked = patches.enter_context(mock.patch.object(management, "free_memory", wraps=management.free_memory))

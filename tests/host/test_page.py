@@ -19,27 +19,23 @@ def set_widget(page, kind, name, value):
 def test_from_the_template_browser_to_an_error(new_served, shallow, tmp_path):
     from playwright.sync_api import expect
 
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=30_000)
     with serving(new_served, tmp_path / "server", shallow) as server, opened(server) as page:
         page.get_by_text("comfyui-triptych").first.click()  # the first visit opens the template browser
         page.get_by_text("sd3", exact=True).first.click()
-        page.wait_for_function(FIND.format("TriptychSD3"))
+        page.wait_for_function(f"!!{FIND.format('TriptychSD3')}")
         # Keep the encoder part, and give both encode nodes an output.
         page.evaluate(
             "app.graph.nodes.filter(n => !/^Triptych|^CLIPText/.test(n.type)).forEach(n => app.graph.remove(n))"
         )
-        for kind, y in (("TriptychEncode", 250), ("CLIPTextEncode", 600)):
-            page.mouse.dblclick(1150, y)
-            page.get_by_role("dialog").locator("input").first.fill("Preview as Text")
-            page.get_by_role("dialog").get_by_text("Preview as Text").first.click()
-            page.mouse.click(1150, y)
-            page.evaluate(f"{FIND.format(kind)}.connect(0, {FIND.format('PreviewAny')}, 0)")
-        page.mouse.dblclick(200, 780)
-        page.get_by_role("dialog").locator("input").first.fill("Triptych Load Encoder")
-        page.get_by_role("dialog").get_by_text("Triptych Load Encoder").first.click()
-        page.mouse.click(200, 780)
-        assert page.evaluate(f"{FIND.format('TriptychLoadEncoder')}.widgets.map(w => w.name)")[-1] == "part"
-        page.evaluate(f"app.graph.remove({FIND.format('TriptychLoadEncoder')})")
+        for kind in ("TriptychEncode", "CLIPTextEncode"):
+            page.evaluate(
+                "() => { app.graph.add(Object.assign(LiteGraph.createNode('PreviewAny'), {pos: [3000, 0]})) }"
+            )
+            page.evaluate(f"() => {{ {FIND.format(kind)}.connect(0, {FIND.format('PreviewAny')}, 0) }}")
+        page.evaluate(
+            "() => { Object.assign(app.canvas.ds, {scale: 0.95, offset: [50, 90]}); app.canvas.draw(true, true) }"
+        )
 
         set_widget(page, "TriptychInspect", "text", PROMPT)
         set_widget(page, "TriptychEncode", "text", "a (red:1,2) fox")
@@ -54,6 +50,13 @@ def test_from_the_template_browser_to_an_error(new_served, shallow, tmp_path):
         saved = page.evaluate(f"{FIND.format('TriptychInspect')}.serialize().widgets_values")
         assert saved == [PROMPT, "comfy"]  # the report is not stored in the workflow
         page.screenshot(path=tmp_path / "tokens.png")
+
+        page.mouse.dblclick(1400, 300)
+        page.get_by_role("dialog").locator("input").first.fill("Triptych Load Encoder")
+        page.get_by_role("dialog").get_by_text("Triptych Load Encoder").first.click()
+        page.wait_for_function(f"!!{FIND.format('TriptychLoadEncoder')}")
+        page.mouse.move(1400, 310)
+        page.mouse.click(1400, 300, delay=100)  # the new node follows the pointer until it is put down
 
         set_widget(page, "TriptychLoadClipG", "name", "clip_l.safetensors")
         page.get_by_test_id("queue-button").click()

@@ -32,7 +32,7 @@ def test_examples_and_sampling(served, shallow, tmp_path):
             assert example.with_suffix(".jpg").exists()
             graph = as_graph(example, server)
             outputs = server.run(encoder_part(graph))
-            assert any(key.startswith("show") for key in outputs) and "Runs on cpu" in str(outputs), example.name
+            assert any(key.startswith("show") and "pooled_output" in str(outputs[key]) for key in outputs), example.name
             server.queue(graph)  # it validates; its diffusion model is only a placeholder
         graph = encoder_part(as_graph(next(path for path in EXAMPLES if path.stem == "sd3"), server))
         (clip,) = (key for key, node in graph.items() if node["class_type"] == "TriptychSD3")

@@ -42,6 +42,7 @@ class Inside:
 def serve(comfy, base, borrowed):
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    os.environ.pop("PYTEST_CURRENT_TEST", None)  # prompt-control loads no nodes when it sees this
     sys.path[:1] = map(str, (TESTS, TESTS / "host", TESTS.parent / "benchmarks"))
     import comfy_host
 

@@ -15,9 +15,12 @@ def opened(server):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=_QUIET)
         page = browser.new_page(viewport={"width": 1600, "height": 1000})
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(30_000)
         page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         page.goto(server.url)
-        page.wait_for_function("window.app?.vueAppReady && window.LiteGraph?.registered_node_types.TriptychSD3")
-        yield page
-        browser.close()
+        page.wait_for_function("window.app?.vueAppReady && !!window.LiteGraph?.registered_node_types.TriptychSD3")
+        try:
+            yield page
+        finally:
+            page.screenshot(path=server.base / "last.png")
+            browser.close()

@@ -45,8 +45,8 @@ class TinySD3(Node):
         context = {{"target": "torch.nn.Linear", "params": {{"in_features": 4096, "out_features": 128}}}}
         model = MMDiT(None, 2, 16, depth=2, adm_in_channels=2048, context_embedder_config=context, num_patches=64,
                       pos_embed_max_size=8, operations=comfy.ops.disable_weight_init)
-        seeded = torch.Generator().manual_seed(0)
-        state = {{k: torch.randn(v.shape, generator=seeded) * v.shape[-1] ** -0.5 for k, v in model.state_dict().items()}}
+        seeded, shapes = torch.Generator().manual_seed(0), model.state_dict()
+        state = {{k: torch.randn(v.shape, generator=seeded) * v.shape[-1] ** -0.5 for k, v in shapes.items()}}
         return (comfy.sd.load_diffusion_model_state_dict(state, {{"dtype": torch.float32}}),)
 
 NODE_CLASS_MAPPINGS = {{"ShallowStockCLIP": ShallowStockCLIP, "TinySD3": TinySD3}}

@@ -25,10 +25,10 @@ FILES = {
     "t5_e5m2": ("T5-XXL", _T5, "F8_E5M2", 0),
     "t5_scaled": ("T5-XXL", _T5, "scaled", 0),
     "t5_q5": ("T5-XXL", {**_T5, "inner": 256, "heads": 4}, "Q5_K", 0),
-    "umt5": ("UMT5-XXL", _T5, "F8_E4M3", 0),
-    "llava": ("LLaVA-Llama-3", _LLM, "F8_E4M3", 0),
-    "llama": ("Llama-3.1-8B", _LLM, "F8_E4M3", 0),
-    "qwen2": ("Qwen2.5-VL-7B", _LLM, "F8_E4M3", 0),
+    "umt5": ("UMT5-XXL", _T5, "scaled", 0),
+    "llava": ("LLaVA-Llama-3", _LLM, "BF16", 0),
+    "llama": ("Llama-3.1-8B", _LLM, "BF16", 0),
+    "qwen2": ("Qwen2.5-VL-7B", {**_LLM, "inner": 1024, "kv_inner": 512}, "BF16", 0),
     "qwen3": ("Qwen3-4B", _LLM, "BF16", 0),
 }
 
