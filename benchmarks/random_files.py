@@ -17,7 +17,7 @@ from triptych.checkpoints.tensors import DTYPES
 from triptych.configs.architectures import Architecture
 from triptych.configs.known_models import KNOWN
 from triptych.tokenizers import formats
-from triptych.tokenizers.vocabulary import t5_vocabulary
+from triptych.tokenizers.shipped import t5_vocabulary
 
 _CLIP = {"family": "clip", "flags": ("projected",), "positions": 77}
 _T5 = {"family": "t5", "depth": 24, "inner": 4096, "heads": 64, "buckets": 32}

@@ -106,8 +106,8 @@ def _header(path: Path, head: list[str], column: str | None) -> tuple[int, str, 
     named = [candidate for candidate in candidates if _matching(candidate[2], column)]
     if not named:
         raise _unclear(path, max(candidates, key=filled)[2] if candidates else [], column)
-    chosen = next((candidate for candidate in named[:2] if filled(candidate) > 1), named[0])
-    chosen = named[0] if filled(named[0]) > 1 or not all(filled(c) <= 1 for c in candidates[: chosen[0]]) else chosen
+    wide = next((candidate for candidate in candidates if filled(candidate) > 1), None)
+    chosen = wide if wide is not None and wide in named[:2] and wide[0] <= named[0][0] + 2 else named[0]
     if len(_matching(chosen[2], column)) > 1:
         raise _unclear(path, chosen[2], column)
     return chosen

@@ -12,8 +12,8 @@ from ..errors import TriptychError, check_choice, quoted
 from ..tokenizers.chunking import Chunk, Token, as_pairs
 from ..tokenizers.embeddings import Embeddings
 from ..tokenizers.reader import Reader, Reading
+from ..tokenizers.shipped import clip_vocabulary, t5_vocabulary
 from ..tokenizers.syntax import SYNTAXES, check_prompt
-from ..tokenizers.vocabulary import clip_vocabulary, t5_vocabulary
 from .member import Member
 from .weighting import WEIGHTINGS
 

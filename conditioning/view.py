@@ -1,6 +1,7 @@
 """The token view: what each encoder reads, as data for the page and as text. No encoder runs."""
 
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
 from ..tokenizers.chunking import Token
@@ -22,7 +23,14 @@ def _cell(token: Token, member: Member) -> dict[str, Any]:
 def _chunk(tokens: list[Token], member: Member) -> dict[str, Any]:
     words = max((row + 1 for row, token in enumerate(tokens) if token.word), default=member.slot.start is not None)
     shown = words + (member.slot.end is not None)
-    return {"tokens": [_cell(token, member) for token in tokens[:shown]], "padding": len(tokens) - shown}
+    cells = [_cell(token, member) for token in tokens[:shown]]
+    # A byte-level vocabulary cuts a rare letter into tokens that spell nothing alone.
+    for partial, run in groupby(zip(cells, tokens, strict=False), lambda pair: "\ufffd" in pair[0]["text"]):
+        pieces = [(cell, token.id) for cell, token in run if partial and isinstance(token.id, int)]
+        letters = member.encoder.vocabulary.shown(*(token for _, token in pieces)).strip()
+        for number, (cell, _) in enumerate(pieces, 1):
+            cell["text"] = f"{letters if number == 1 else '…'} {number}/{len(pieces)}"
+    return {"tokens": cells, "padding": len(tokens) - shown}
 
 
 def token_view(members: Mapping[str, Member], readings: Mapping[str, Reading]) -> dict[str, Any]:

@@ -19,8 +19,9 @@ from ..errors import TriptychError, check_choice, missing_package
 from ..model_management import PRECISIONS, Numerics, negotiate, pick_device
 from ..notices import notify
 from ..tokenizers import formats
+from ..tokenizers.shipped import t5_vocabulary
 from ..tokenizers.syntax import check_prompt
-from ..tokenizers.vocabulary import Vocabulary, t5_vocabulary
+from ..tokenizers.vocabulary import Vocabulary
 from .batch import Job, Outputs, Tap
 from .forward import forward
 from .placement import place, working_set

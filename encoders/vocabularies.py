@@ -10,7 +10,8 @@ from ..checkpoints.sources import ENCODER_FOLDER, whole_name
 from ..configs.known_models import model_name, recognise
 from ..errors import TriptychError
 from ..tokenizers import formats
-from ..tokenizers.vocabulary import SentencePiece, T5Pieces, Vocabulary, clip_vocabulary, t5_vocabulary
+from ..tokenizers.shipped import T5Pieces, clip_vocabulary, t5_vocabulary
+from ..tokenizers.vocabulary import SentencePiece, Vocabulary
 
 _T5_PIECES = 32000
 _SPARE_ROWS = 1024  # embedding tables are rounded up by less than this

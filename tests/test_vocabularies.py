@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 import triptych
 from support import ggufs
 from triptych.tokenizers import formats
-from triptych.tokenizers.vocabulary import DATA
+from triptych.tokenizers.shipped import DATA
 
 TEXT = "Ein roter Fuchs  läuft, 狐 ﬁn 12345 it's\n\nso"
 

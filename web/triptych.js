@@ -1,4 +1,5 @@
 // Shows what Triptych's nodes report. Prompt text is only ever assigned as text, never as markup.
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
 const STYLE = `
@@ -13,6 +14,7 @@ const STYLE = `
 .triptych-ignored { outline: 1px dashed #b58cff; text-decoration: line-through; }
 .triptych-unreadable { outline: 1px solid #f55; text-decoration: underline wavy #f55; }
 .triptych-notice { color: #e0a030; }
+.triptych-error { color: #ff6b6b; }
 `;
 
 function element(kind, text = "") {
@@ -47,10 +49,6 @@ function tokenView({ encoders, notices }) {
   return [...parts, ...notices.map((notice) => element("notice", `Notice: ${notice}`))];
 }
 
-function report(text) {
-  return text.split("\n").map((line) => element(line.startsWith("Notice:") ? "notice" : "line", line));
-}
-
 function show(node, parts, height) {
   if (!node.triptychPanel) {
     node.triptychPanel = element("panel");
@@ -63,10 +61,22 @@ function show(node, parts, height) {
   node.setDirtyCanvas(true, true);
 }
 
+function report(node, text) {
+  const lines = text.split("\n");
+  const kind = (line) => /^(Notice|Error):/.exec(line)?.[1].toLowerCase() ?? "line";
+  const rows = lines.reduce((count, line) => count + Math.ceil((line.length * 5.8 + 1) / (node.size[0] - 32)), 0);
+  show(node, lines.map((line) => element(kind(line), line)), Math.min(220, 30 + 16 * rows));
+}
+
 app.registerExtension({
   name: "triptych.reports",
   init() {
     document.head.append(Object.assign(document.createElement("style"), { textContent: STYLE }));
+    // ComfyUI's toast omits an error's text, and the node would go on showing its last success.
+    api.addEventListener("execution_error", ({ detail }) => {
+      const node = app.graph.getNodeById(detail.node_id);
+      if (node?.type.startsWith("Triptych")) report(node, `Error: ${detail.exception_message.trim()}`);
+    });
   },
   beforeRegisterNodeDef(nodeType, nodeData) {
     if (!nodeData.name.startsWith("Triptych")) return;
@@ -76,9 +86,7 @@ app.registerExtension({
       if (output?.triptych_tokens) {
         show(this, output.triptych_tokens.flatMap(tokenView), 260);
       } else if (output?.text) {
-        const lines = output.text.join("\n").split("\n");
-        const rows = lines.reduce((count, line) => count + Math.ceil((line.length * 5.8 + 1) / (this.size[0] - 32)), 0);
-        show(this, report(lines.join("\n")), Math.min(220, 30 + 16 * rows));
+        report(this, output.text.join("\n"));
       }
     };
   },

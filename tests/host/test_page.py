@@ -5,7 +5,8 @@ import pytest
 from support.page import CHROMIUM, opened
 from support.server import serving
 
-PROMPT = "a (red:1.4) fox, (snow:0.7), 狐 <img src=x onerror=window.hacked=1>"
+PROMPT = "a (red:1.4) fox asleep in the (snow:0.7), 狐"
+MARKUP = "<img src=x onerror=window.hacked=1>"
 FIND = "app.graph.nodes.findLast(node => node.type == '{}')"
 
 
@@ -46,10 +47,14 @@ def test_from_the_template_browser_to_an_error(new_served, shallow, tmp_path):
         expect(page.locator(".triptych-notice", has_text='Write "(red:1.2)"')).to_be_visible()
         expect(page.get_by_text("these weights were lost")).to_be_visible()  # on stock's node
         expect(page.get_by_text("T5-XXL, 3 blocks, F16")).to_be_visible()
-        assert page.locator(".triptych-panel img").count() == 0 and page.evaluate("window.hacked") is None
         saved = page.evaluate(f"{FIND.format('TriptychInspect')}.serialize().widgets_values")
         assert saved == [PROMPT, "comfy"]  # the report is not stored in the workflow
         page.screenshot(path=tmp_path / "tokens.png")
+
+        set_widget(page, "TriptychInspect", "text", f"[{MARKUP}]")
+        page.get_by_test_id("queue-button").click()
+        expect(page.locator(".triptych-notice", has_text=MARKUP)).to_be_visible()
+        assert page.locator(".triptych-panel img").count() == 0 and page.evaluate("window.hacked") is None
 
         page.mouse.dblclick(1400, 300)
         page.get_by_role("dialog").locator("input").first.fill("Triptych Load Encoder")
@@ -60,6 +65,5 @@ def test_from_the_template_browser_to_an_error(new_served, shallow, tmp_path):
 
         set_widget(page, "TriptychLoadClipG", "name", "clip_l.safetensors")
         page.get_by_test_id("queue-button").click()
-        page.get_by_text("View details").first.click()
-        expect(page.get_by_text("clip_l.safetensors holds CLIP-L").first).to_be_visible()
+        expect(page.locator(".triptych-error", has_text="clip_l.safetensors holds CLIP-L")).to_be_visible()
         page.screenshot(path=tmp_path / "error.png")
