@@ -6,7 +6,8 @@ from pathlib import Path
 
 from ..configs.recipes import targets_for
 from ..errors import TriptychError, first_few, readable_size
-from .checkpoint import EMBEDDED_CONFIG, Bundle, Candidate, candidates, no_encoder, open_bundles
+from .checkpoint import EMBEDDED_CONFIG, Bundle
+from .loading import Candidate, candidates, no_encoder, open_bundles
 from .scales import COMPANIONS
 
 _SIDE_DATA = (*COMPANIONS, "scaled_fp8", "spiece_model", "tokenizer_json", "rope_freqs.weight", EMBEDDED_CONFIG)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..checkpoints.checkpoint import where_it_fits
+from ..checkpoints.loading import where_it_fits
 from ..checkpoints.sources import read_json
 from ..configs.known_models import KNOWN
 from ..configs.recipes import RECIPES, TARGETS, Recipe, Slot, raw_recipe

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from ..checkpoints import control_vectors, hub, writing
-from ..checkpoints.checkpoint import Checkpoint, open_checkpoint
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.loading import open_checkpoint
 from ..configs.architectures import Architecture
 from ..configs.known_models import model_name
 from ..configs.recipes import PARTS

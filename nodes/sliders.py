@@ -46,7 +46,7 @@ class TriptychApplySlider:
         return {
             "required": {
                 "encoder": declare(ENCODER, "From a loader, or from another slider."),
-                "name": declare(folders.slider_names() or ["none"], "A file in models/control_vectors."),
+                "name": declare([*folders.slider_names(), "none"], "A file in models/control_vectors."),
                 "weight": declare("FLOAT", "Negative goes the other way.", 1.0, min=-20.0, max=20.0, step=0.05),
                 "keep_norm": declare("BOOLEAN", "Restore the activations' size. Off is llama.cpp's plain sum.", True),
             },

@@ -44,9 +44,11 @@ def check() -> None:
     with tempfile.TemporaryDirectory() as folder:
         skipped = shutil.ignore_patterns(".*", "tests", "build", "benchmarks", "scripts", "__pycache__")
         shutil.copytree(ROOT, Path(folder, "triptych"), ignore=skipped)
-        settings = str(ROOT / "pyproject.toml")
-        run("mypy", "-p", "triptych", "--config-file", settings, "--cache-dir", str(ROOT / ".mypy_cache"), cwd=folder)
-        run("lint-imports", "--config", settings, "--no-cache", cwd=folder)
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        for name in ("nodes", "tokenizers"):  # import-linter does not look into namespace folders
+            Path(folder, "triptych", name, "__init__.py").touch()
+        run("mypy", "-p", "triptych", "--cache-dir", str(ROOT / ".mypy_cache"), cwd=folder)
+        run("lint-imports", "--no-cache", cwd=folder)
 
 
 def main(arguments: list[str]) -> None:

@@ -1,4 +1,3 @@
-import subprocess
 import sys
 
 import torch
@@ -32,10 +31,6 @@ def padded_batch(vocab=200):
 
 def command(*arguments):
     return [sys.executable, "-m", "triptych.cli", *map(str, arguments)]
-
-
-def run_command(*arguments, **options):
-    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=240, **options)
 
 
 def run_cli(capsys, *arguments):
