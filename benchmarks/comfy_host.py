@@ -79,9 +79,12 @@ def _shallow_options(state, options):
         return 1 + max(int(key[len(stem) :].split(".")[0]) for key in state if key.startswith(stem))
 
     if (first := state.get("text_model.encoder.layers.0.mlp.fc1.weight")) is not None:
-        options["model_config"] = {"num_hidden_layers": depth("text_model.encoder.layers.")}
+        sizes = {"num_hidden_layers": depth("text_model.encoder.layers.")}
         if first.shape[0] != 4 * first.shape[1]:
-            options["model_config"]["intermediate_size"] = first.shape[0]
+            sizes["intermediate_size"] = first.shape[0]
+        # Stock applies this one option to both CLIPs, so it is only for files that are reduced alike.
+        if sizes != {"num_hidden_layers": 32 if first.shape[1] == 1280 else 12}:
+            assert options.setdefault("model_config", sizes) == sizes
         if first.shape[1] == 1280:
             state.setdefault("text_model.encoder.layers.30.mlp.fc1.weight", torch.zeros(1))
     elif (first := state.get("encoder.block.0.layer.1.DenseReluDense.wi_1.weight")) is not None:

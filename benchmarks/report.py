@@ -83,7 +83,7 @@ def every_turn(suite, results):
         row += [str(max(turn.get("MiB VRAM", 0) for turn in turns) or "")]
         pairs = zip(turns[0].get(f"{step} sample", ()), stock[0][f"{step} sample"] if stock else (), strict=False)
         gaps = [(abs(ours - theirs), abs(theirs)) for ours, theirs in pairs]
-        rows.append([*row, f"{max(gaps)[0] / max(size for _, size in gaps):.0e}" if gaps else ""])
+        rows.append([*row, f"{max(gaps)[0] / max(size for _, size in gaps):.0e}" if gaps and "ours" in name else ""])
     table([suite, "Encode, s", "Load, s", "Times stock", "MiB before / peak / after", "MiB VRAM", "Error"], rows)
 
 

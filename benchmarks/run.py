@@ -139,6 +139,16 @@ def take_turn(arguments, comfy, who, target, files, steps, options):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def check_agreement(results):
+    """Times mean nothing unless both sides computed the same thing."""
+    for name, (ours, *_) in results.items():
+        stock = results.get(name.replace("/ours", "/stock"), [{}])[0]
+        for step in (step for step in ours if step.endswith("sample") and step in stock):
+            limit = 1e-4 * max(map(abs, stock[step]))
+            if not all(abs(a - b) <= limit for a, b in zip(ours[step], stock[step], strict=True)):
+                raise SystemExit(f"{name} differs from stock in its {step}")
+
+
 def main():
     known = dict(suites())
     parser = argparse.ArgumentParser(description=__doc__)
@@ -167,6 +177,7 @@ def main():
                     {k: round(v, 2) for k, v in result.items() if isinstance(v, float | int)},
                     flush=True,
                 )
+        check_agreement(results)
         (arguments.folder / f"{suite}.json").write_text(json.dumps(results))
     print(f"For the tables and the chart: python {Path(__file__).with_name('report.py')} {arguments.folder}")
 
