@@ -44,7 +44,8 @@ def architecture(model, **changes):
 
 @cache
 def _pool(mean, deviation, dtype):
-    values = torch.randn(_POOL, generator=torch.Generator().manual_seed(0)) * deviation + mean
+    # torch.randn's last bits differ between builds and processors, and rounding to fp8 would blow that up.
+    values = torch.from_numpy(np.random.default_rng(0).standard_normal(_POOL, np.float32)) * deviation + mean
     return values.to(dtype).view(torch.uint8).numpy()
 
 
