@@ -29,6 +29,15 @@ def check_choice(what: str, value: object, choices: Collection[str]) -> None:
         raise TriptychError(f"Unknown {what} {quoted(value)}. Choose one of: {', '.join(choices)}.")
 
 
+def check_pickles_are_safe(name: str, torch_version: str, kind: type[TriptychError] = TriptychError) -> None:
+    """Before torch 2.6, weights_only could be made to run code (CVE-2025-32434)."""
+    if [int(number) for number in torch_version.split(".")[:2]] < [2, 6]:
+        raise kind(
+            f"{name} is a pickle, which is safe to open only with torch 2.6 or later, and this is {torch_version}. "
+            "Update torch, or get the file as safetensors."
+        )
+
+
 def readable_size(size: float) -> str:
     for unit in ("bytes", "KiB", "MiB"):
         if size < 1024:

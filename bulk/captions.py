@@ -3,7 +3,6 @@
 import codecs
 import csv
 import json
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import TextIO
 
 from ..errors import TriptychError, first_few, quoted
 from ..tokenizers.syntax import MAX_CHARACTERS
+from ..walking import walk
 
 USUAL_COLUMNS = ("prompt", "caption", "text")
 _LONGEST_LINE = 64 * MAX_CHARACTERS
@@ -163,11 +163,11 @@ def _json_lines(path: Path, file: TextIO, column: str | None) -> Iterator[Row]:
 
 
 def _folder(folder: Path) -> Iterator[Row]:
-    for place, children, files in os.walk(folder):
-        children[:] = sorted(child for child in children if not child.startswith("."))
-        captions = sorted(name for name in files if name.lower().endswith(".txt") and not name.startswith("._"))
+    closed: list[OSError] = []
+    for place, children, files in walk(folder, closed.append):
+        children[:] = [child for child in children if not child.startswith(".")]
         stems = set()
-        for path in (Path(place, name) for name in captions):
+        for path in (place / name for name in files if name.lower().endswith(".txt") and not name.startswith("._")):
             where = path.relative_to(folder).as_posix()
             name = where if path.stem in stems else where[: -len(".txt")]  # a.txt beside a.TXT
             stems.add(path.stem)
@@ -178,6 +178,9 @@ def _folder(folder: Path) -> Iterator[Row]:
                 yield Row(name, where, error=f"It could not be read: {error.strerror}.")
             else:
                 yield from _row(name, where, text)
+    for failure in closed:
+        where = Path(failure.filename).relative_to(folder).as_posix() + "/"
+        yield Row(where, where, error=f"This folder could not be read: {failure.strerror}.")
 
 
 def read_captions(source: Path, column: str | None = None) -> Iterator[Row]:

@@ -8,6 +8,7 @@ import folder_paths
 
 from ..checkpoints.sources import is_shard_index, is_weight_file
 from ..errors import TriptychError, quoted
+from ..walking import walk
 
 ENCODERS, SLIDERS = "text_encoders", "control_vectors"
 _OTHERS = ("checkpoints", "diffusers")
@@ -21,12 +22,10 @@ def roots(kind: str) -> list[Path]:
 
 
 def _walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    for folder, children, files in os.walk(root, followlinks=True):
-        place = Path(folder).relative_to(root)
+    for folder, children, files in walk(root):
+        place = folder.relative_to(root)
         skipped = _DIFFUSERS_OTHER_PARTS if "model_index.json" in files else ()
-        real = Path(folder).resolve()
-        loops = [child for child in children if real.is_relative_to(Path(folder, child).resolve())]
-        children[:] = [c for c in children if c not in (*skipped, *loops, ".git", ".cache") and len(place.parts) < 12]
+        children[:] = [child for child in children if child not in (*skipped, ".git", ".cache")]
         yield place, files
 
 

@@ -1,7 +1,10 @@
 """Caption sources, as people save them."""
 
+import os
+
 import pytest
 
+from support.checks import link
 from triptych import TriptychError
 from triptych.bulk.captions import read_captions
 
@@ -73,3 +76,26 @@ def test_a_trainers_folder(tmp_path):
         ("c", "a dog"),
         ("10_fox/a.b", "a café\nat noon"),
     ]
+
+
+def test_linked_folders_are_read_once(tmp_path):
+    for name in ("set", "other disk"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.txt").write_text(name)
+    for name, target in (("set/more", "other disk"), ("other disk/back", "set"), ("set/up", "."), ("set/self", "set")):
+        link(tmp_path / name, tmp_path / target)
+    assert [(row.name, row.text) for row in read_captions(tmp_path / "set")] == [("a", "set"), ("more/a", "other disk")]
+
+
+def test_a_folder_that_cannot_be_read_is_a_bad_row(tmp_path, monkeypatch):
+    (tmp_path / "closed").mkdir()
+    (tmp_path / "a.txt").write_text("a dog")
+
+    def scandir(path, real=os.scandir):
+        if str(path).endswith("closed"):
+            raise PermissionError(13, "Permission denied", path)
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    good, bad = read_captions(tmp_path)
+    assert good.text == "a dog" and bad.where == "closed/" and "Permission denied" in bad.error

@@ -7,6 +7,7 @@ import threading
 import time
 import tracemalloc
 import zipfile
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -211,6 +212,17 @@ def test_a_pickle_with_code_is_not_run(tiny, tmp_path, zipped):
     torch.save(content, tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
     refused("more than weights", tmp_path / "a.pt")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(("version", "safe"), [("2.4.0", False), ("2.5.1+cu124", False), ("2.10.0a0+git1", True)])
+def test_pickles_need_a_torch_that_opens_them_safely(tiny, tmp_path, monkeypatch, version, safe):
+    torch.save(tiny.state("clip"), tmp_path / "a.pt")
+    torch.save({"clip_l": torch.ones(64)}, tmp_path / "style.pt")
+    pipeline = triptych.combine("raw", triptych.load(tiny.folder("clip")), embeddings=tmp_path)
+    monkeypatch.setattr(torch, "__version__", version)
+    for action in (lambda: triptych.load(tmp_path / "a.pt"), lambda: pipeline.encode("embedding:style")):
+        with nullcontext() if safe else pytest.raises(TriptychError, match="torch 2.6 or later.*Update torch"):
+            assert action()
 
 
 def test_other_things_given_as_a_source(tmp_path):

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 import triptych
 from support import ggufs
-from support.checks import assert_close, padded_batch
+from support.checks import assert_close, link, padded_batch
 from support.tiny import randomise, reference
 from triptych.checkpoints import decoding, mapping
 from triptych.encoders import weights
@@ -90,7 +90,7 @@ def test_content_counts_and_not_the_name(tiny, tmp_path):
     check((tmp_path / "a.pt").rename(tmp_path / "pickle.safetensors"), tiny.model("t5"))
     (tmp_path / "mes modèles 模型").mkdir()
     odd = shutil.copy(tiny.folder("t5") / "model.safetensors", tmp_path / "mes modèles 模型" / "CLIP G.GGUF")
-    (tmp_path / "link.SAFETENSORS").symlink_to(odd)
+    link(tmp_path / "link.SAFETENSORS", odd)
     for source in (odd, odd.parent, tmp_path / "link.SAFETENSORS"):
         check(source, tiny.model("t5"))
 
@@ -357,5 +357,5 @@ def test_a_bare_decoder_gets_its_known_models_settings(tmp_path):
     from huggingface_hub import hf_hub_download
 
     repo = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    (tmp_path / "bare.safetensors").symlink_to(hf_hub_download(repo, "model.safetensors"))
+    shutil.copy(hf_hub_download(repo, "model.safetensors"), tmp_path / "bare.safetensors")
     check(tmp_path / "bare.safetensors", hf.AutoModel.from_pretrained(repo, dtype=torch.float32))

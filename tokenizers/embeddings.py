@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from ..errors import PromptError, quoted
+from ..errors import PromptError, check_pickles_are_safe, quoted
+from ..walking import walk
 
 KEYWORD = "embedding:"
 MAX_BYTES = 256 << 20
@@ -35,8 +36,7 @@ def _read(path: Path) -> Any:
     with open(path, "rb") as file:
         if file.read(9)[7:] == b"\0{":
             return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
-        if torch.__version__ < "2.6":
-            raise ValueError("weights_only is not safe in this torch")
+        check_pickles_are_safe(path.name, torch.__version__, PromptError)
         file.seek(0)
         return torch.load(file, "cpu", weights_only=True)
 
@@ -67,7 +67,7 @@ class Embeddings:
 
     @cached_property
     def _folders(self) -> list[Path]:
-        return [Path(folder) for root in self._roots for folder, _, _ in sorted(os.walk(root, followlinks=True))]
+        return [folder for root in self._roots for folder, _, _ in walk(root)]
 
     def find(self, name: str) -> Path | None:
         if name not in self._paths:
@@ -89,6 +89,8 @@ class Embeddings:
             vectors = _pick(self._contents[path], key, width).detach()
             if vectors.ndim not in (1, 2) or not vectors.numel() or not vectors.float().isfinite().all():
                 raise ValueError("no finite vectors")
+        except PromptError:
+            raise
         except Exception as error:  # whatever else the file may hold
             raise PromptError(
                 f"The embedding {path.name} is damaged, is no embedding, or is a pickle that holds more than weights. "

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from ...errors import TriptychError
+from ...errors import TriptychError, check_pickles_are_safe
 from ..tensors import DTYPE_NAMES, Stored
 from .contents import MAX_HEADER, MAX_NESTING, MAX_TENSORS, Contents, cut_off, damaged, past_limit
 
@@ -27,8 +27,7 @@ class _Bounded(io.BufferedReader):
 
 
 def _load(path: Path, mapped: bool) -> dict[str, torch.Tensor]:
-    if torch.__version__ < "2.6":  # a version object; before this, weights_only could be made to run code
-        raise TriptychError(f"{path.name} is a pickle, which is safe to open only with torch 2.6 or later.")
+    check_pickles_are_safe(path.name, torch.__version__)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -128,7 +127,10 @@ def read_zip(path: Path, file: BinaryIO, size: int) -> Contents:
 
 def _whole(path: Path, size: int) -> Contents:
     stored = {name: _describe(path, tensor, 0, True) for name, tensor in _real(_load(path, mapped=False)).items()}
-    notice = f"{path.name} is a pickle that must be held in memory whole. `triptych convert` makes it a quicker file."
+    notice = (
+        f"{path.name} is a pickle that must be held in memory whole. "
+        "Triptych Save Encoder or `triptych convert` makes it a quicker file."
+    )
     return Contents("pickle", stored, min(size, _SAMPLED_HEAD), notices=(notice,))
 
 

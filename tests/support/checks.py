@@ -1,5 +1,8 @@
+import os
 import sys
+from contextlib import suppress
 
+import pytest
 import torch
 
 
@@ -46,3 +49,10 @@ def run_cli(capsys, *arguments):
     finally:
         sys.argv, log.handlers, log.propagate = before, [], True
     raise AssertionError("the command line did not exit")
+
+
+def link(path, target):
+    with suppress(OSError):
+        path.symlink_to(target, target_is_directory=os.path.isdir(target))
+    if not path.exists():
+        pytest.skip("links cannot be made here; Windows needs Developer Mode for that")

@@ -1,0 +1,19 @@
+"""Walking users' folders, which often hold links to other disks, and now and then a link to themselves."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+
+def walk(
+    root: str | os.PathLike[str], on_error: Callable[[OSError], None] | None = None
+) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """As os.walk, in the order of names. Links are followed, unless they lead back to a folder on the way there."""
+    above: dict[Path, list[Path]] = {}
+    for place, children, files in os.walk(root, onerror=on_error, followlinks=True):
+        folder = Path(place)
+        way = [*above.pop(folder, ()), folder.resolve()]
+        real = {child: (folder / child).resolve() for child in sorted(children)}
+        children[:] = [child for child in real if not any(passed.is_relative_to(real[child]) for passed in way)]
+        yield folder, children, sorted(files)
+        above |= {folder / child: way for child in children}
