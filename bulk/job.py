@@ -15,7 +15,7 @@ from ..atomic import UNFINISHED, replacing, write_bytes
 from ..checkpoints.sources import read_json
 from ..errors import TriptychError, first_few
 from .captions import Row, read_captions
-from .plan import Outcome, Plan, prompt_digest
+from .plan import Outcome, Plan
 
 FORMAT = 1
 SETTINGS, MANIFEST = "settings.json", "manifest.jsonl"
@@ -48,14 +48,14 @@ def _claim(folder: Path, settings: dict[str, Any]) -> None:
             leftover.unlink()
 
 
-def _kept_notices(path: Path, text: str) -> list[str] | None:
-    """None unless the file is whole, and is this prompt's."""
+def _kept_notices(plan: Plan, path: Path, text: str) -> list[str] | None:
+    """None unless the file is whole, and is what this prompt gives now."""
     try:
         with safe_open(path, "np") as file:
             metadata = file.metadata() or {}
     except (OSError, SafetensorError):
         return None
-    return json.loads(metadata.get("notices", "[]")) if metadata.get("prompt_sha256") == prompt_digest(text) else None
+    return json.loads(metadata.get("notices", "[]")) if plan.stamp(text).items() <= metadata.items() else None
 
 
 def run(
@@ -75,12 +75,13 @@ def run(
     rows = read_captions(source, column)
     with replacing(folder / MANIFEST) as temporary, open(temporary, "w", encoding="utf-8") as manifest:
         while window := list(islice(rows, WINDOW)):
-            entries = _window(window, folder, encode, tally, report)
+            entries = _window(plan, window, folder, encode, tally, report)
             manifest.writelines(json.dumps(entries[row.name]) + "\n" for row in window)
     return tally
 
 
 def _window(
+    plan: Plan,
     rows: list[Row],
     folder: Path,
     encode: Callable[[Sequence[Row]], Iterator[Outcome]],
@@ -98,7 +99,7 @@ def _window(
 
     waiting = []
     for row in rows:
-        kept = None if row.error else _kept_notices(folder / f"{row.name}.safetensors", row.text)
+        kept = None if row.error else _kept_notices(plan, folder / f"{row.name}.safetensors", row.text)
         if kept is None and not row.error:
             waiting.append(row)
         else:

@@ -3,14 +3,17 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from ..conditioning.pipeline import Pipeline, combine
 from ..conditioning.prompts import Controls
 from ..encoders.encoder import Encoder, load
 from ..errors import PromptError, TriptychError
+from ..tokenizers.embeddings import KEYWORD
 from .captions import Row
 
 
@@ -82,11 +85,23 @@ class Plan:
             settings |= {f"{slot.part} {name}": value for name, value in own.items()}
         return settings
 
+    def stamp(self, text: str) -> dict[str, str]:
+        """What decides one row's result beside the settings: its text, and the embeddings that it names."""
+        stamp = {"prompt_sha256": prompt_digest(text)}
+        if self.controls.syntax != "plain" and any(KEYWORD in own for own in (text, *self.controls.texts.values())):
+            digest = hashlib.sha256()
+            with suppress(PromptError):  # encoding the row reports it
+                for chunk in chain(*self.pipeline.tokenize(text, self.controls).values()):
+                    for token, _ in chunk:
+                        digest.update(b"%d," % token if isinstance(token, int) else token.float().numpy().tobytes())
+            stamp["tokens_sha256"] = digest.hexdigest()
+        return stamp
+
     def encode(self, rows: Sequence[Row]) -> Iterator[Outcome]:
         results = self.pipeline.encode_each((row.text for row in rows), self.controls)
         for row, result in zip(rows, results, strict=True):
             if isinstance(result, PromptError):
                 yield Outcome(row, error=str(result))
             else:
-                metadata = {"prompt_sha256": prompt_digest(row.text), "notices": json.dumps(result.notices)}
+                metadata = {**self.stamp(row.text), "notices": json.dumps(result.notices)}
                 yield Outcome(row, result.serialised(metadata), result.notices)

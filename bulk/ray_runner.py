@@ -19,9 +19,11 @@ class Worker:
         self.plan, self.settings = plan, settings
 
     def _outcomes(self, batch: dict[str, Any]) -> list[Outcome]:
-        if differing := [name for name, value in self.settings.items() if self.plan.settings.get(name) != value]:
+        rows = [json.loads(row) for row in batch["row"]]
+        differing = [name for name, value in self.settings.items() if self.plan.settings.get(name) != value]
+        if differing := differing or ["embeddings"] * any(self.plan.stamp(text) != stamp for text, stamp in rows):
             raise TriptychError(f"Its files differ from this machine's ({first_few(differing)}).")
-        return list(self.plan.encode([Row("", "", json.loads(text)) for text in batch["text"]]))
+        return list(self.plan.encode([Row("", "", text) for text, _ in rows]))
 
     def __call__(self, batch: dict[str, Any]) -> Any:
         import pyarrow
@@ -49,7 +51,7 @@ def _encode(plan: Plan, workers: int | None, rows: Sequence[Row]) -> Iterator[Ou
     cores = 1 if on_gpu else max(1, int(min(machines)) // -(-workers // len(machines)))
     tasks = -(-len(rows) // ROWS_PER_TASK)
     # As JSON, since Arrow refuses the broken characters that must come back as a row's error.
-    items = [{"index": index, "text": json.dumps(row.text)} for index, row in enumerate(rows)]
+    items = [{"index": index, "row": json.dumps([row.text, plan.stamp(row.text)])} for index, row in enumerate(rows)]
     results = ray.data.from_items(items, override_num_blocks=tasks).map_batches(
         Worker,
         fn_constructor_args=(plan, plan.settings),

@@ -7,11 +7,15 @@ import time
 
 import psutil
 import pytest
-from safetensors.torch import load_file
+import torch
+from safetensors.torch import load_file, save_file
 
 import triptych
 from support.checks import assert_close, assert_same_result, command, run_cli
 from triptych.bulk import job
+from triptych.bulk.plan import Plan
+from triptych.bulk.ray_runner import Worker
+from triptych.conditioning.prompts import Controls
 
 PROMPTS = ["a (red) fox", "", "a dog " * 50, "狐", "a (red) fox", "snow"]
 
@@ -89,6 +93,30 @@ def test_resuming_keeps_only_what_is_right(tiny, tmp_path, capsys):
         file.write(b"\1")
     assert "clip_l weights" in run(moved)[2]
     assert_whole(folder, source, tiny.folder("clip"))
+
+
+def test_a_changed_embedding_is_not_mixed_into_a_set(tiny, tmp_path, capsys):
+    (source := tmp_path / "a.txt").write_text("a fox\na embedding:style dog\n")
+    arguments = ["encode", "--prompts", source, "-o", tmp_path / "out", "--encoder", tiny.folder("clip")]
+    arguments += ["--syntax", "comfy", "--embeddings", tmp_path]
+    pipeline = triptych.combine("raw", triptych.load(tiny.folder("clip")), embeddings=tmp_path)
+    assert "2 encoded" in run_cli(capsys, *arguments)[1]  # with the embedding missing
+    for value, tally in ((1.0, "1 encoded, 1 already"), (1.0, "0 encoded, 2 already"), (2.0, "1 encoded, 1 already")):
+        save_file({"clip_l": torch.linspace(-1, value, 64)}, tmp_path / "style.safetensors")
+        assert tally in run_cli(capsys, *arguments)[1]
+        stored = load_file(tmp_path / "out/00000002.safetensors")["cond"].clone()
+        assert_close(stored, pipeline.encode("a embedding:style dog").cond)
+
+
+def test_a_worker_with_other_embeddings_stops_the_job(tiny, tmp_path):
+    save_file({"clip_l": torch.ones(64)}, tmp_path / "style.safetensors")
+    here, there = (
+        Plan("raw", [{"source": tiny.folder("clip")}], {"embeddings": folders}, Controls())
+        for folders in (tmp_path, ())
+    )
+    batch = {"index": [0], "row": [json.dumps(["embedding:style", here.stamp("embedding:style")])]}
+    notes = [Worker(plan, here.settings)(batch)["notes"][0].as_py() for plan in (here, there)]
+    assert [json.loads(note)[2] for note in notes] == [None, "Its files differ from this machine's (embeddings)."]
 
 
 def start(tiny, tmp_path, count, *more):
