@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from comfy_host import add_nodes, our_clip, run, stock_clip
 from support.checks import assert_close, error
@@ -92,6 +92,17 @@ def test_scaled_fp8_and_what_we_write(comfy, shallow):
             (shallow.base / "output/clip" / names[-1]).replace(shallow.folder("text_encoders") / names[-1])
         written = compare((our_clip("sd3", *names), stock_clip("sd3", *names)), encode)
         assert error(written[0][0], encode(our_clip("sd3", shallow.name("l"), shallow.name("t5")))[0][0]) < 0.15
+
+
+def test_a_clips_scales_are_applied_though_stock_ignores_them(comfy, shallow):
+    state = load_file(shallow.path("l_scaled"))
+    plain = {key: tensor.float() for key, tensor in state.items() if "scale" not in key}
+    for key in plain:
+        plain[key] = plain[key] * state.get(key.removesuffix("weight") + "scale_weight", 1)
+    save_file(plain, shallow.folder("text_encoders") / "l_decoded.safetensors")
+    ours, stock = (encode(clip)[0][0] for clip in both(shallow, "sd15", ["l_scaled"]))
+    decoded = encode(stock_clip("sd15", "l_decoded.safetensors"))[0][0]  # which stock rounds to fp16
+    assert error(ours, decoded) < 5e-3 and error(stock, decoded) > 0.5
 
 
 def test_loras(comfy, shallow):

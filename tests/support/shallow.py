@@ -15,6 +15,7 @@ FILES = {
     "l": ("CLIP-L", _CLIP, "F16", 0),
     "l_other": ("CLIP-L", _CLIP, "F16", 1),
     "l_fp32": ("CLIP-L", _CLIP, "F32", 0),
+    "l_scaled": ("CLIP-L", _CLIP, "scaled", 0),
     "l_long": ("CLIP-L", {**_CLIP, "positions": 248}, "F16", 0),
     "l_unprojected": ("CLIP-L", {**_CLIP, "flags": (), "projection": 0}, "F16", 0),
     "g": ("CLIP-G", _CLIP, "F16", 0),
