@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from triptych.conditioning.cache import CACHE
@@ -11,6 +12,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # more threads than cores would wait on each other
+    torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
 
 
 @pytest.fixture(autouse=True)

@@ -41,6 +41,7 @@ def run_cli(capsys, *arguments):
     from triptych import cli
     from triptych.notices import log
 
+    capsys.readouterr()  # drops what fixtures printed
     before, sys.argv = sys.argv, ["triptych", *map(str, arguments)]
     try:
         cli.main()
