@@ -17,6 +17,12 @@ def private_bytes():
     return getattr(memory, "private", None) or memory.rss - getattr(memory, "shared", 0)
 
 
+def disk_reads():
+    """A system may drop a file's pages in the middle of a turn that began with them cached."""
+    process = psutil.Process()
+    return process.io_counters().read_bytes if hasattr(process, "io_counters") else 0
+
+
 def in_comfy(turn):
     comfy_host.boot(turn["comfy"], turn["base"], *([] if turn["gpu"] else ["--cpu"]))
     comfy_host.add_nodes("nodes_sd3")
@@ -100,7 +106,7 @@ def main(turn):
     load, encode = kinds.get(turn["who"], in_transformers)(turn)
     import torch
 
-    before, results = private_bytes(), {}
+    before, read, results = private_bytes(), disk_reads(), {}
     peak = [before]
 
     def watch():
@@ -119,6 +125,7 @@ def main(turn):
         if out is not None and turn["who"] in ("ours", "stock"):
             results[f"{step} sample"] = out.flatten()[:: out.numel() // 61].tolist()
     results |= {"MiB before": before >> 20, "MiB peak": peak[0] >> 20, "MiB after": private_bytes() >> 20}
+    results["MiB read"] = disk_reads() - read >> 20
     if turn["gpu"]:
         results["MiB VRAM"] = torch.cuda.max_memory_allocated() >> 20
     print(json.dumps({**results, "GFLOP/s": matrix_rate("cuda" if turn["gpu"] else "cpu"), "torch": torch.__version__}))

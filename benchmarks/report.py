@@ -80,11 +80,12 @@ def every_turn(suite, results):
         ]
         row += [short(value(stock, step) / median(times)) if stock else ""]
         row += [" / ".join(f"{max(turn[f'MiB {when}'] for turn in turns)}" for when in ("before", "peak", "after"))]
-        row += [str(max(turn.get("MiB VRAM", 0) for turn in turns) or "")]
+        row += [str(max(turn.get(f"MiB {what}", 0) for turn in turns) or "") for what in ("read", "VRAM")]
         pairs = zip(turns[0].get(f"{step} sample", ()), stock[0][f"{step} sample"] if stock else (), strict=False)
         gaps = [(abs(ours - theirs), abs(theirs)) for ours, theirs in pairs]
         rows.append([*row, f"{max(gaps)[0] / max(size for _, size in gaps):.0e}" if gaps and "ours" in name else ""])
-    table([suite, "Encode, s", "Load, s", "Times stock", "MiB before / peak / after", "MiB VRAM", "Error"], rows)
+    memory = ["MiB before / peak / after", "MiB from disk", "MiB VRAM"]
+    table([suite, "Encode, s", "Load, s", "Times stock", *memory, "Error"], rows)
 
 
 if __name__ == "__main__":
