@@ -1,5 +1,7 @@
 """Device choice and dtype negotiation. ComfyUI's flags arrive here as plain values."""
 
+import ctypes
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -73,6 +75,12 @@ def negotiate(
 def cast(weight: torch.Tensor, dtype: torch.dtype, numerics: Numerics) -> torch.Tensor:
     """Give float32 values that came from a file in `dtype` the rounding of the storage dtype, in place."""
     return weight.copy_(weight.to(numerics.storage)) if numerics.rounds(dtype) else weight
+
+
+def release_freed_memory() -> None:
+    """glibc keeps an encode's freed activations in its heap, hundreds of MiB after a long prompt, until asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -9,7 +9,7 @@ from ..configs.recipes import Recipe, Slot
 from ..encoders.encoder import Encoder, Source
 from ..encoders.runtime import Runtime
 from ..errors import PromptError, TriptychError, check_choice
-from ..model_management import dtype_name
+from ..model_management import dtype_name, release_freed_memory
 from ..notices import gathering, notify
 from ..tokenizers.reader import Reading
 from .assembly import assemble, zero_part
@@ -141,6 +141,7 @@ class Pipeline:
     def encode_tokens(self, tokens: TokenDict, runtime: Runtime, steps: Steps) -> Conditioning:
         controls = tokens.controls if isinstance(tokens, Tokens) else Controls()
         (result,) = self._encode([tokens], controls, runtime, steps)
+        release_freed_memory()
         if isinstance(result, PromptError):
             raise result
         return result

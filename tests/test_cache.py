@@ -213,3 +213,23 @@ def test_any_history_gives_what_an_uncached_run_gives(tiny, tmp_path_factory, hi
             ]
             assert_same_result(*both)
     shutil.rmtree(folder)
+
+
+KEPT_MEMORY = """
+import sys, psutil, triptych
+def private():
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared >> 20
+pipeline = triptych.combine("sd3", *(triptych.load(path, device="cpu") for path in sys.argv[1:]))
+pipeline.encode("a fox")
+before = private()
+results = [pipeline.encode(word * 449) for word in ("red ", "blue ")]
+print(private() - before, sum(result.cond.nbytes for result in results) >> 20)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it measures Linux's private memory")
+def test_a_long_prompts_working_memory_is_given_back(shallow):
+    script = [sys.executable, "-c", KEPT_MEMORY, shallow.path("g"), shallow.path("t5")]
+    grown, results = map(int, subprocess.check_output(script).split())
+    assert grown < 2 * results + 16  # the results, their cache entries, and MiB to spare
