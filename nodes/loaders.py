@@ -25,7 +25,7 @@ class _Loader:
                 "precision": declare(
                     PRECISIONS,
                     "auto: ComfyUI's own numbers. fp32: the file's values, never rounded. "
-                    "bf16: faster on a GPU, about 1% off.",
+                    "bf16: meant for GPUs, about 1% off.",
                 ),
             }
         }

@@ -11,7 +11,7 @@ class _Joiner:
     CATEGORY = CATEGORY
     FUNCTION = "combine"
     RETURN_TYPES = ("CLIP",)
-    OUTPUT_TOOLTIPS = ("Works wherever the CLIP of ComfyUI's own loaders does.",)
+    OUTPUT_TOOLTIPS = ("For encode nodes, LoRA loaders and merges, like the CLIP of ComfyUI's own loaders.",)
 
 
 class TriptychSD3(_Joiner):
