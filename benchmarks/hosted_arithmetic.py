@@ -29,12 +29,13 @@ CASES = {
     "minimax": ("20 new words behind a 384-pixel image", lambda clip, seed: prompt(seed, 20), 0),
     "klein": ("45 words", lambda clip, seed: prompt(seed, 45), None),
 }
-# torch has no formula for these two.
+# torch has no formula for these.
 _FORMULAS = {
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: (
         lambda q, k, v, *_, **__: sdpa_flop_count(q, (*q[:2], *k[2:]), (*q[:2], *v[2:]))
     ),
     torch.ops.aten.addmm_: lambda _, left, right, *__, **___: 2 * left[0] * left[1] * right[1],
+    torch.ops.mkldnn._linear_pointwise: lambda left, right, *_, **__: 2 * left[0] * left[1] * right[0],
 }
 
 

@@ -10,14 +10,16 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import mean
+from unittest import mock
 
 import torch
-from torch.profiler import profile
 
 import run
 import triptych
 from contestant import into_page_cache
+from triptych.engine import cpu_product
 from triptych.engine.cache import Cache, disk_cap, shrink_disk
+from triptych.weights.quant.plain import Plain
 
 BLOCKS = 6  # few, so that the processor's rate is taken within seconds of the encode
 
@@ -40,14 +42,23 @@ def ids_of(rows):
 
 def profiled(encoder, rows):
     """The shares of the time in the products, and in reading and widening the weights."""
-    with profile(record_shapes=True) as recorded:
-        total = seconds(encoder.hidden_states, ids_of(rows), layer=BLOCKS) * 1e6
-    events = recorded.key_averages(group_by_input_shape=True)
-    products = [event for event in events if event.key == "aten::mm"]
-    tiles = [event.input_shapes[0] for event in products]
-    widening = [event for event in events if event.key == "aten::copy_" and event.input_shapes[0] in tiles]
-    groups = {"products": products, "widening": widening}
-    return {name: sum(event.self_cpu_time_total for event in group) / total for name, group in groups.items()}
+    spent = {"products": 0.0, "widening": 0.0}
+
+    def timed(name, work):
+        def with_a_clock(*arguments):
+            began = time.perf_counter()
+            result = work(*arguments)
+            spent[name] += time.perf_counter() - began
+            return result
+
+        return with_a_clock
+
+    with (
+        mock.patch.object(cpu_product, "multiply", timed("products", cpu_product.multiply)),
+        mock.patch.object(Plain, "decode", timed("widening", Plain.decode)),
+    ):
+        total = seconds(encoder.hidden_states, ids_of(rows), layer=BLOCKS)
+    return {name: part / total for name, part in spent.items()}
 
 
 def rate(folder, rounds):

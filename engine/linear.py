@@ -11,12 +11,12 @@ from ..weights.mapping import Files
 from ..weights.quant.format import Scratch, Tile
 from ..weights.quant.ggml import Ggml
 from ..weights.weight_set import WeightSet
+from . import cpu_product
 from .read_ahead import ReadAhead
 from .transfer import Feed
 
 DEVICE_TILE = 1 << 24  # elements
 _UNPACKED_TILE = 1 << 23  # elements
-_FEW_ROWS = 8  # up to here, a product is fastest on the rows as they lie
 
 
 class Patches(Protocol):
@@ -30,13 +30,6 @@ class Patches(Protocol):
 
     def apply(self, name: str, weight: torch.Tensor, storage: torch.dtype) -> torch.Tensor:
         """Patch a float32 weight, which may be written to, and round the result as `storage` would."""
-
-
-def _cpu_tile(rows: int) -> int:
-    """With few rows a tile should stay in the processor's cache; with many, repacking them per tile costs more."""
-    if rows <= 96:
-        return 1 << 20 if torch.get_num_threads() <= 2 else 1 << 21
-    return 1 << 22 if rows <= 192 else 1 << 23
 
 
 class Weights:
@@ -86,6 +79,9 @@ class Weights:
     def _decodes_on_host(self, name: str, scratch: Scratch) -> bool:
         return scratch.device != CPU and not self._weights[name].format.decodes_on_device
 
+    def _cpu_tile(self, name: str, rows: int) -> int:
+        return cpu_product.tile_elements(rows, self._weights[name].row_count, self._weights[name].row_length)
+
     def _unpacked_tiles(self, name: str, format: Ggml, elements: int) -> Iterator[Tile]:
         """Unpacking bits takes many small operations, so it is done for several tiles at once."""
         row_length = self._weights[name].row_length
@@ -97,8 +93,8 @@ class Weights:
     def _tiles(self, name: str, rows: int) -> Iterator[Tile]:
         """On the device, in the size that suits a product with this many rows."""
         if self.device == CPU and isinstance(format := self._weights[name].format, Ggml):
-            return self._unpacked_tiles(name, format, _cpu_tile(rows))
-        stored = self._read(name, _cpu_tile(rows) if self.device == CPU else DEVICE_TILE)
+            return self._unpacked_tiles(name, format, self._cpu_tile(name, rows))
+        stored = self._read(name, self._cpu_tile(name, rows) if self.device == CPU else DEVICE_TILE)
         if not self._decodes_on_host(name, self._scratch):
             return self._feed.tiles(name, stored)
         # These are several times their size in the file, so they never stay on the device.
@@ -134,7 +130,7 @@ class Weights:
         if ids.min() < 0 or ids.max() >= weight.row_count:
             raise IndexError(f"{name} has {weight.row_count} rows, and was asked for {ids.min()} to {ids.max()}")
         if self._patched(name):
-            table = self._whole(name, weight.tiles(self._files, _cpu_tile(1)), self._host_scratch)
+            table = self._whole(name, weight.tiles(self._files, self._cpu_tile(name, 1)), self._host_scratch)
             return table[ids].to(self.device)
         wanted, inverse = ids.unique(return_inverse=True)
         values = weight.floats(weight.gather(self._files, wanted.tolist()), self._host_scratch)
@@ -145,16 +141,16 @@ class Weights:
     def _multiply(self, matrix: torch.Tensor, columns: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         """`out` is float32, whatever the operands are. Apple's GPUs write nothing to an `out=` that has an offset."""
         if matrix.dtype == out.dtype and self.device == CPU:
-            return torch.mm(matrix, columns, out=out)
+            return cpu_product.multiply(matrix, columns, out)
         return out.copy_(torch.mm(matrix, columns))
 
     def _product(self, name: str, columns: torch.Tensor) -> torch.Tensor:
         """weight @ columns, a tile at a time."""
         weight, compute = self._weights[name], self._numerics.compute
-        if self._patched(name):
-            return torch.mm(self.tensor(name).to(compute), columns).float()
-        weight, columns = weight.for_product(columns)
         out = torch.empty(weight.row_count, columns.shape[1], dtype=torch.float32, device=self.device)
+        if self._patched(name):
+            return self._multiply(self.tensor(name).to(compute), columns, out)
+        weight, columns = weight.for_product(columns)
         plain, held, done = self._plain_dtype(name), self.held_dtype(name), 0
         for tile in self._tiles(name, columns.shape[1]):
             multiply = partial(self._multiply, columns=columns, out=out[done : done + len(tile)])
@@ -173,10 +169,10 @@ class Weights:
         return out
 
     def matmul(self, x: torch.Tensor, name: str) -> torch.Tensor:
-        """x @ weight.T. Of the public ways, weight @ x.T on whole vector registers of rows is the fastest."""
+        """x @ weight.T. The fastest way is weight @ x.T, on whole vector registers of rows."""
         flat = x.reshape(-1, x.shape[-1])
         rows = len(flat)
-        if rows <= _FEW_ROWS:
+        if rows <= cpu_product.FEW_ROWS:
             columns = flat.to(self._numerics.compute).contiguous().T
         else:
             columns = self._scratch.get("columns", self._numerics.compute, flat.shape[1], rows + -rows % 8)

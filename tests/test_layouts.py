@@ -16,10 +16,9 @@ import triptych
 from support import ggufs
 from support.checks import assert_close, link, padded_batch
 from support.tiny import randomise, reference
-from triptych.engine import linear
+from triptych.engine import cpu_product
 from triptych.model_management import CPU
 from triptych.weights import mapping
-from triptych.weights.quant import ggml
 from triptych.weights.quant.format import Scratch
 from triptych.weights.quant.plain import decode_floats
 from triptych.weights.tensors import FLOATS
@@ -29,7 +28,7 @@ IDS, MASK = padded_batch()
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(linear, "_cpu_tile", lambda rows: 48 * 256)
+    monkeypatch.setattr(cpu_product, "tile_elements", lambda *sizes: 48 * 256)
 
 
 def check(source, model, **arguments):
@@ -297,16 +296,6 @@ def test_every_gguf_type(tiny, tmp_path, kind):
             blocks, state[key] = ggufs.random_blocks(kind, state[key].shape, seed)
             tensors[name] = blocks, kind
     check(ggufs.write(tmp_path / "a.gguf", "t5encoder", tensors), with_weights(tiny.model("t5"), state))
-
-
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "Q5_K", "Q6_K"])
-@pytest.mark.parametrize("rows", [1, 7, 64])
-def test_torch_decoders_equal_the_library(kind, rows, monkeypatch):
-    monkeypatch.setattr(ggml, "_by_library", None)
-    blocks, expected = ggufs.random_blocks(ggufs.Type[kind], (rows, 768))
-    out = torch.empty(rows, 768)
-    ggml.decode_blocks(kind, torch.from_numpy(blocks), out, Scratch(CPU))
-    assert torch.equal(out, expected)
 
 
 def as_llama_cpp(architecture, key, tensor, config):

@@ -1,5 +1,7 @@
 """Decoders and products, on the CPU and on imitations of what other devices and callers do."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,12 +12,13 @@ from support import ggufs
 from support.checks import assert_close, padded_batch
 from support.shallow import randn
 from support.tiny import reference
-from triptych.engine import linear
+from triptych.engine import cpu_product, linear
 from triptych.engine.transfer import Feed, Resident
 from triptych.model_management import CPU, Numerics
 from triptych.weights.bundle import open_bundles
 from triptych.weights.quant import ggml
-from triptych.weights.quant.format import Scratch
+from triptych.weights.quant.format import Scratch, Tile
+from triptych.weights.tensors import TensorRef
 from triptych.weights.weight_set import WeightSet
 
 IN_TORCH = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
@@ -38,19 +41,20 @@ def matrices(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     monkeypatch.setattr(linear, "DEVICE_TILE", 32 * 512)
-    monkeypatch.setattr(linear, "_cpu_tile", lambda rows: 16 * 512)
+    monkeypatch.setattr(cpu_product, "tile_elements", lambda *sizes: 16 * 512)
     monkeypatch.setattr(linear, "_UNPACKED_TILE", 48 * 512)
 
 
+@pytest.mark.parametrize("width", [256, 768])
 @pytest.mark.parametrize("kind", IN_TORCH)
-def test_decoders_equal_the_library_at_any_size_and_offset(kind, monkeypatch):
+def test_decoders_equal_the_library_at_any_size_and_offset(kind, width, monkeypatch):
     monkeypatch.setattr(ggml, "_by_library", None)
-    blocks, expected = ggufs.random_blocks(ggufs.Type[kind], (64, 256))
-    scratch = Scratch(CPU)
+    blocks, expected = ggufs.random_blocks(ggufs.Type[kind], (64, width))
+    format, scratch = ggml.Ggml(TensorRef(Path("unread.gguf"), kind, (64, width), ())), Scratch(CPU)
     for rows, offset in ((1, 0), (64, 0), (7, 2), (2, 1), (32, 8)):
         raw = torch.cat([torch.zeros(offset, dtype=torch.uint8), torch.from_numpy(blocks[:rows]).flatten()])
-        before, out = raw.clone(), torch.empty(rows, 256)
-        ggml.decode_blocks(kind, raw[offset:].view(rows, -1), out, scratch)
+        before, out = raw.clone(), torch.empty(rows, width)
+        format.decode(Tile(raw[offset:].view(rows, -1)), out, scratch)
         assert torch.equal(out, expected[:rows]) and torch.equal(raw, before)
 
 

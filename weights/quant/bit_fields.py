@@ -61,7 +61,7 @@ def fields(units: torch.Tensor, bits: int, run: int, scratch: Scratch, name: str
 
 def add_tops(values: torch.Tensor, tops: torch.Tensor, bits: int, worth: int, scratch: Scratch) -> None:
     """Add each value's higher bits, which lie in fields of `bits` bits in runs of two units."""
-    values.view(torch.int8).add_(fields(tops, bits, 2, scratch, "tops").view(torch.int8), alpha=worth)
+    values.view(torch.int32).add_(fields(tops, bits, 2, scratch, "tops").view(torch.int32), alpha=worth)
 
 
 def in_order(values: torch.Tensor, scratch: Scratch) -> torch.Tensor:

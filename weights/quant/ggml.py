@@ -1,6 +1,6 @@
 """GGUF's block types. The common ones are decoded in torch, on the device; the gguf library decodes the rest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import gcd
 
@@ -25,6 +25,7 @@ _IN_TORCH = {
     "Q5_K": (176, k_quants.q4_q5_k),
     "Q6_K": (210, k_quants.q6_k),
 }
+_IN_LOOKUP_ORDER = ("IQ4_NL", "IQ4_XS")
 
 
 def _by_library(kind: str, raw: torch.Tensor) -> torch.Tensor:
@@ -66,15 +67,10 @@ def _rescale(unpacked: Tile, out: torch.Tensor, scratch: Scratch) -> None:
         out.copy_(exact)
 
 
-def decode_blocks(kind: str, raw: torch.Tensor, out: torch.Tensor, scratch: Scratch) -> None:
-    if kind in _IN_TORCH:
-        _rescale(_unpacked(kind, raw, scratch), out, scratch)
-    else:
-        out.copy_(_by_library(kind, raw))
-
-
 @dataclass(frozen=True)
 class Ggml(Format):
+    columns_are_reordered: bool = False  # by `for_product`, so that IQ4's values can stay in look-up order
+
     @classmethod
     def detect(cls, layer: Layer) -> Format | None:
         kind = layer.stored.dtype
@@ -87,13 +83,21 @@ class Ggml(Format):
     def decodes_on_device(self) -> bool:
         return self.stored.dtype in _IN_TORCH
 
+    def for_product(self, columns: torch.Tensor) -> tuple[Format, torch.Tensor]:
+        if self.stored.dtype not in _IN_LOOKUP_ORDER:
+            return self, columns
+        return replace(self, columns_are_reordered=True), small_blocks.to_lookup_order(columns)
+
     def unpack(self, tile: Tile, scratch: Scratch) -> Tile:
         """The first half of decoding. `decode` takes any rows of the result, until the next call."""
         return _unpacked(self.stored.dtype, tile.values, scratch) if self.decodes_on_device else tile
 
     def decode(self, tile: Tile, out: torch.Tensor, scratch: Scratch) -> RowScale:
-        if tile.scales:
-            _rescale(tile, out, scratch)
-        else:
-            decode_blocks(self.stored.dtype, tile.values, out, scratch)
+        if not self.decodes_on_device:
+            out.copy_(_by_library(self.stored.dtype, tile.values))
+            return None
+        unpacked = tile if tile.scales else self.unpack(tile, scratch)
+        if self.stored.dtype in _IN_LOOKUP_ORDER and not self.columns_are_reordered:
+            unpacked = Tile(small_blocks.from_lookup_order(unpacked.values), unpacked.scales)
+        _rescale(unpacked, out, scratch)
         return None

@@ -16,11 +16,11 @@ def q2_k(blocks: torch.Tensor, scratch: Scratch) -> Unpacked:
 
 def q3_k(blocks: torch.Tensor, scratch: Scratch) -> Unpacked:
     """32 bytes of third bits, 64 bytes of 2-bit values, 12 bytes of 6-bit scales, d."""
+    units = units_of(blocks[:, :96], scratch)
     first, second, tops = aligned(blocks[:, 96:108], scratch).view(torch.int32).T.contiguous()  # 4 scales at once
     lows = torch.stack([first, second, first >> 4, second >> 4]) & 0x0F0F0F0F
     highs = torch.stack([tops << 4, tops << 2, tops, tops >> 2]) & 0x30303030
     scales = torch.stack([*(lows | highs)], 1).view(torch.int8).sub_(32).float().mul_(half_at(blocks, 108))
-    units = units_of(blocks[:, :96], scratch)
     values = fields(units[:, 2:], 2, 2, scratch)
     add_tops(values, units[:, :2], 1, 4, scratch)
     return Unpacked(in_order(values, scratch).sub_(4), scales)
@@ -32,18 +32,19 @@ def q4_q5_k(blocks: torch.Tensor, scratch: Scratch) -> Unpacked:
     head = units[:, 0].view(torch.int32).permute(2, 0, 1).reshape(4, -1)
     low, high = head[1:3], torch.stack([head[3], head[3] >> 4])
     packed = torch.stack([low & 0x3F3F3F3F, (high & 0x0F0F0F0F) | (low >> 2 & 0x30303030)], -1).view(torch.int8)
-    halves = blocks.view(torch.float16)[:, :2].float()
-    scales, minimums = packed.float().mul_(halves.T[..., None])
+    halves = head[0, :, None].view(torch.float16).float()
+    scales, minimums = packed.float()
     values = fields(units[:, -8:], 4, 2, scratch)
     if units.shape[1] == 11:
         add_tops(values, units[:, 1:3], 1, 16, scratch)
-    return Unpacked(in_order(values, scratch), scales, -minimums)
+    return Unpacked(in_order(values, scratch), scales.mul_(halves[:, :1]), minimums.mul_(-halves[:, 1:]))
 
 
 def q6_k(blocks: torch.Tensor, scratch: Scratch) -> Unpacked:
     """128 bytes of nibbles, 64 bytes of 2-bit tops, 16 scales, d."""
-    scales = blocks[:, 192:208].view(torch.int8).float().mul_(half_at(blocks, 208))
-    units = units_of(blocks[:, :192], scratch)
+    together = aligned(blocks[:, :208], scratch)
+    scales = together[:, 192:].view(torch.int8).float().mul_(half_at(blocks, 208))
+    units = units_of(together, scratch)
     values = fields(units[:, :8], 4, 4, scratch)
-    add_tops(values, units[:, 8:], 2, 16, scratch)
+    add_tops(values, units[:, 8:12], 2, 16, scratch)
     return Unpacked(in_order(values, scratch).sub_(32), scales)

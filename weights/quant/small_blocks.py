@@ -1,10 +1,11 @@
 """Decoders of GGUF's types with one scale for 32 values: Q8_0, Q4_0 to Q5_1, and the non-linear IQ4 types."""
 
 from functools import cache
+from math import gcd
 
 import torch
 
-from .bit_fields import EACH_BYTE, Unpacked, aligned, fields, half_at, in_order, units_of
+from .bit_fields import EACH_BYTE, Unpacked, fields, half_at, in_order, units_of
 from .format import Scratch
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -22,7 +23,7 @@ def _five_bits(blocks: torch.Tensor, scratch: Scratch) -> torch.Tensor:
     fifth_bits = torch.stack([pairs[:, -10], pairs[:, -9]], 1).view(torch.uint8)
     spread = scratch.get("values", torch.int64, *fifth_bits.shape).copy_(fifth_bits)
     tops = spread.mul_(EACH_BYTE).bitwise_and_(_BIT_OF_EACH_BYTE).view(torch.uint8).clamp_(max=1)
-    return values.add_(tops.view(torch.int8), alpha=16)
+    return values.view(torch.int32).add_(tops.view(torch.int32), alpha=16).view(torch.int8)
 
 
 def q8_0(blocks: torch.Tensor, scratch: Scratch) -> Unpacked:
@@ -58,17 +59,26 @@ def _iq4_table(device: torch.device) -> torch.Tensor:
 
 
 def _iq4_levels(part: torch.Tensor, scratch: Scratch) -> torch.Tensor:
-    """The levels of nibbles in runs of 16 bytes. A look-up is slow, so each takes four values."""
-    units = units_of(aligned(part, scratch).view(-1, 16), scratch)
-    groups, _, runs, _ = units.shape
-    pairs = units.view(groups, 1, -1).view(torch.int16)
-    index = scratch.get("index", torch.int64, *pairs.shape).copy_(pairs).bitwise_and_(0xFFFF)
-    found = scratch.get("found", torch.int32, *pairs.shape)
-    torch.gather(_iq4_table(part.device).expand(groups, 1, -1), 2, index, out=found)
-    levels = scratch.get("values", torch.int64, groups, 2, runs * 2)
-    levels.view(torch.int16)[:, :1] = found  # the cast keeps the low half
-    levels.view(torch.int16)[:, 1:] = found.bitwise_right_shift_(16)
-    return in_order(levels.view(groups, 2, runs, 2), scratch)
+    """The levels of nibbles in runs of 16 bytes, in look-up order. A look-up is slow, so each takes four values."""
+    pairs, groups = part.view(torch.int16), gcd(len(part), 32)
+    index = scratch.get("index", torch.int64, *pairs.shape)
+    if part.device.type == "cpu":
+        index.copy_(pairs.view(torch.uint16))
+    else:  # not every device has that dtype
+        index.copy_(pairs).bitwise_and_(0xFFFF)
+    found = scratch.get("found", torch.int32, groups, index.numel() // groups)
+    torch.gather(_iq4_table(part.device).expand(groups, -1), 1, index.view(groups, -1), out=found)
+    return found.view(torch.int8)
+
+
+def to_lookup_order(columns: torch.Tensor) -> torch.Tensor:
+    """The other side of a product, with its rows in the order of IQ4's values: 0, 1, 16, 17, 2, 3, 18, 19 and so on."""
+    return columns.unflatten(0, (-1, 2, 8, 2)).transpose(1, 2).flatten(0, 3)
+
+
+def from_lookup_order(values: torch.Tensor) -> torch.Tensor:
+    pairs = values.view(torch.int16).view(-1, 8, 2)
+    return pairs.transpose(1, 2).contiguous().view(torch.int8).view(values.shape)
 
 
 def iq4_nl(blocks: torch.Tensor, scratch: Scratch) -> Unpacked:
@@ -78,8 +88,9 @@ def iq4_nl(blocks: torch.Tensor, scratch: Scratch) -> Unpacked:
 
 def iq4_xs(blocks: torch.Tensor, scratch: Scratch) -> Unpacked:
     """d, 2 bytes of the scales' top bits, 4 bytes of their nibbles, then 8 runs of nibbles as in IQ4_NL."""
+    levels = _iq4_levels(blocks[:, 8:], scratch)
     steps = torch.arange(8, dtype=torch.int32, device=blocks.device)[:, None]
     lows = (blocks.view(torch.int32)[:, 1].contiguous() >> (4 * steps)) & 15
     highs = (blocks.view(torch.int16)[:, 1].int() >> (2 * steps)) & 3
     scales = (lows.add_(highs, alpha=16).sub_(32) * half_at(blocks, 0).T).T.contiguous()
-    return Unpacked(_iq4_levels(blocks[:, 8:], scratch), scales)
+    return Unpacked(levels, scales)

@@ -1,0 +1,87 @@
+"""Both of the CPU's kernels, whichever this processor would choose."""
+
+from functools import cache
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from support.checks import assert_close
+from support.shallow import randn
+from triptych.engine import cpu_product
+from triptych.engine.linear import Weights
+from triptych.model_management import Numerics
+from triptych.weights.bundle import open_bundles
+from triptych.weights.weight_set import WeightSet
+
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+MATRICES = {"half": randn(1300, 96).half(), "float": randn(700, 96, seed=1), "short": randn(200, 96, seed=2).half()}
+
+
+@pytest.fixture
+def matmul(tmp_path, monkeypatch):
+    """On a processor with AVX-512, in a process that has not yet tried oneDNN."""
+    monkeypatch.setattr(cpu_product, "_has_avx512", lambda: True)
+    monkeypatch.setattr(cpu_product, "_onednn_works", cache(cpu_product._onednn_works.__wrapped__))
+    save_file(MATRICES, tmp_path / "a.safetensors")
+    source = WeightSet.of(*open_bundles(tmp_path / "a.safetensors"))
+    with source.files() as files:
+        yield Weights(source, files, Numerics()).matmul
+
+
+@pytest.fixture
+def onednn_rows(monkeypatch):
+    """The rows of each of MATRICES' tiles that oneDNN was given."""
+    seen, by_onednn = [], cpu_product._by_onednn
+
+    def recorded(matrix, columns):
+        if matrix.shape[1] == 96:
+            seen.append(len(matrix))
+        return by_onednn(matrix, columns)
+
+    monkeypatch.setattr(cpu_product, "_by_onednn", recorded)
+    return seen
+
+
+def check(matmul, rows):
+    x = randn(rows, 96, seed=3)
+    for name, matrix in MATRICES.items():
+        assert_close(matmul(x, name), (x.double() @ matrix.double().T).float(), 1e-5)
+
+
+@needs_onednn
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("rows", [9, 77, 300])
+def test_onednn_takes_every_row_of_the_tall_matrices(matmul, onednn_rows, rows, mode):
+    with mode():
+        check(matmul, rows)
+    assert sum(onednn_rows) == 1300 + 700
+
+
+@needs_onednn
+def test_nan_stays_in_its_own_row(matmul):
+    x = randn(20, 96)
+    x[3, 5] = torch.nan
+    assert matmul(x, "half").isnan().sum(1).tolist() == [0, 0, 0, 1300, *[0] * 16]
+
+
+@pytest.mark.parametrize("reason", ["few rows", "no AVX-512", "turned off"])
+def test_where_onednn_is_not_used(matmul, onednn_rows, reason, monkeypatch):
+    monkeypatch.setattr(cpu_product, "_has_avx512", lambda: reason != "no AVX-512")
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", reason != "turned off")
+    check(matmul, 8 if reason == "few rows" else 77)
+    assert not onednn_rows
+
+
+def absent(matrix, columns):
+    raise AttributeError("'mkldnn' object has no attribute '_linear_pointwise'")
+
+
+def ignoring_strides(matrix, columns):
+    return matrix @ columns.reshape(columns.shape[::-1]).T
+
+
+@pytest.mark.parametrize("operator", [absent, ignoring_strides])
+def test_another_torch_whose_operator_is_gone_or_differs(matmul, operator, monkeypatch):
+    monkeypatch.setattr(cpu_product, "_by_onednn", operator)
+    check(matmul, 77)
