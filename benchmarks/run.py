@@ -18,7 +18,7 @@ from contestant import forks, into_page_cache
 from triptych.encoders.settings import to_config
 from triptych.tokenizers.shipped import t5_vocabulary
 
-_THIN = {"ffn": 256, "inner": 256, "kv_inner": 128}  # for targets that need the outputs of late blocks
+_THIN = {"ffn": 2432, "inner": 1024, "kv_inner": 256}  # a quarter, for targets that need the outputs of late blocks
 # name: (model, how it is stored, the sizes that are reduced)
 FILES = {
     "l.safetensors": ("CLIP-L", "F16", {}),
@@ -40,8 +40,8 @@ FILES = {
 L, G, T5, FP8, L3, G3, T5_1, UMT5, LLAVA, LLAMA, QWEN2, QWEN3, QWEN3_THIN, QWEN3_SMALL, QWEN3_VL = FILES
 TARGETS = {
     "sd15": [L],
-    "sdxl": [L3, G3],
-    "sdxl_refiner": [G3],
+    "sdxl": [L, G],
+    "sdxl_refiner": [G],
     "flux": [L3, T5_1],
     **dict.fromkeys(("chroma", "pixart", "mochi", "ltxv"), [T5_1]),
     "wan": [UMT5],

@@ -174,6 +174,8 @@ class Weights:
         rows = len(flat)
         if rows <= cpu_product.FEW_ROWS:
             columns = flat.to(self._numerics.compute).contiguous().T
+        elif rows % 8 == 0 and flat.T.is_contiguous():
+            columns = flat.T.to(self._numerics.compute)
         else:
             columns = self._scratch.get("columns", self._numerics.compute, flat.shape[1], rows + -rows % 8)
             columns[:, :rows] = flat.T
