@@ -17,6 +17,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # far fewer page faults, in processes that we start
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each of those would compile ComfyUI and Triptych anew
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # more threads than cores would wait on each other
     torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
     os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())

@@ -59,9 +59,11 @@ def server(request, shallow, tmp_path_factory, monkeypatch):
     return _servers[path]
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def _with_shallow(shallow):
-    """Puts `shallow` within reach of the hook below."""
+    """Puts `shallow` within reach of the hook below. What a module's tests write there would add up to gigabytes."""
+    yield
+    shallow.remove_large_files()
 
 
 def _inside(path, base):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import random_files
 from support.sparse import LAST_ROWS, save_sparse
 from support.store import lend
 
-REVISION = 1  # raise it when the same row of FILES gives other bytes, so that stored files are written anew
+REVISION = 2  # raise it when the same row of FILES gives other bytes, so that stored files are written anew
 
 _CLIP, _T5 = {"depth": 3, "ffn": 256}, {"depth": 3, "ffn": 256, "inner": 128, "heads": 2}
 _LLM = {"depth": 4, "ffn": 128, "inner": 512, "kv_inner": 256}
@@ -43,15 +44,20 @@ FILES = {
     "qwen3_06b": ("Qwen3-0.6B", {"depth": 2}, "BF16", 0),
     "qwen3_vl": ("Qwen3-VL-4B", {**_DEEP, "depth": 36}, "BF16", 0),
 }
+# These differ from "t5" and "l" in storage or shape, which a part of the vocabulary shows as well as the whole.
+_VARIANTS = {"t5_fp32", "t5_fp8", "t5_e5m2", "l_fp32", "l_scaled", "l_long", "l_unprojected"}
+_TABLES = ("embed_tokens.weight", "shared.weight", "token_embedding.weight")
+_LARGE = 8 << 20  # bytes
 
 
 def randn(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-def _write(path, model, kind, seed):
-    """Tables of over 50,000 rows are sparse. UMT5 keeps every row that its stand-in vocabulary, T5's, can reach."""
-    if model.vocab <= 50_000:
+def _write(path, key, model):
+    """Most tables are sparse. UMT5 keeps every row that its stand-in vocabulary, T5's, can reach."""
+    _, _, kind, seed = FILES[key]
+    if model.vocab <= 50_000 and key not in _VARIANTS:
         random_files.write(path, model, kind, seed)
         return
     first_rows = 32_128 if model.kind == "umt5" else 8192
@@ -59,7 +65,7 @@ def _write(path, model, kind, seed):
     state = load_file(small)
     if model.kind == "qwen3_vl_text":
         state = random_files.as_qwen3_vl(state, model.width)
-    table = next(key for key in state if key.endswith(("embed_tokens.weight", "shared.weight")))
+    table = next(name for name in state if name.endswith(_TABLES))
     save_sparse(path, state, {table: model.vocab})
     del state  # Windows cannot remove a mapped file
     small.unlink()
@@ -76,6 +82,13 @@ class Shallow:
     def remove(self):
         shutil.rmtree(self.base, ignore_errors=True)
 
+    def remove_large_files(self):
+        """Those that tests wrote. The links into the store stay."""
+        for path in self.base.rglob("*"):
+            if not path.is_symlink() and path.stat().st_size > _LARGE:
+                with suppress(PermissionError):  # Windows cannot remove a mapped file
+                    path.unlink()
+
     def folder(self, kind):
         (folder := self.base / "models" / kind).mkdir(parents=True, exist_ok=True)
         return folder
@@ -85,14 +98,14 @@ class Shallow:
 
     def name(self, key):
         """The file's name under text_encoders. It is written at first use."""
-        model, (_, _, kind, seed) = self.model(key), FILES[key]
+        model, (_, _, kind, _) = self.model(key), FILES[key]
         if model.part == "llm":
             name = f"{key}/model.safetensors"
         else:
             name = f"{key}.gguf" if kind.startswith("Q") else f"{key}.safetensors"
         if not (path := self.folder("text_encoders") / name).exists():
             recipe = REVISION, FILES[key]
-            stored = self.store.folder(key, recipe, lambda folder: _write(folder / path.name, model, kind, seed))
+            stored = self.store.folder(key, recipe, lambda folder: _write(folder / path.name, key, model))
             lend(stored / path.name, path)
             if model.part == "llm":
                 shutil.copy(stored / "config.json", path.parent)
