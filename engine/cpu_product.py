@@ -1,10 +1,13 @@
 """Which kernel multiplies a tile on the CPU, and the size of tile that suits it.
 
 `torch.mm` is MKL's, which leaves AVX-512 unused on AMD's processors and repacks the tile. oneDNN, which torch also
-ships, does neither. With AVX2 alone, or on a short tile, it is the slower of the two. docs/benchmarks.md has figures.
+ships, does neither. On Intel's processors, with AVX2 alone, or on a short tile, oneDNN gains nothing or is the slower
+of the two. docs/benchmarks.md has figures.
 """
 
+import platform
 from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -32,8 +35,23 @@ def _has_avx512() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def _describe_processor() -> str:
+    """Python's description names the maker on Windows, but not on Linux."""
+    try:
+        return Path("/proc/cpuinfo").read_text(encoding="utf-8")
+    except OSError:
+        return platform.processor()
+
+
+@cache
+def _is_amd() -> bool:
+    return "AuthenticAMD" in _describe_processor()
+
+
 def _prefers_onednn(rows: int) -> bool:
-    return rows > FEW_ROWS and _has_avx512() and bool(torch.backends.mkldnn.enabled) and _onednn_works()
+    if rows <= FEW_ROWS or not torch.backends.mkldnn.enabled:
+        return False
+    return _has_avx512() and _is_amd() and _onednn_works()
 
 
 def tile_elements(rows: int, weight_rows: int, row_length: int) -> int:

@@ -14,14 +14,19 @@ from triptych.model_management import Numerics
 from triptych.weights.bundle import open_bundles
 from triptych.weights.weight_set import WeightSet
 
+# As Python describes them on Windows.
+AMD = "AMD64 Family 25 Model 97 Stepping 2, AuthenticAMD"
+INTEL = "Intel64 Family 6 Model 106 Stepping 6, GenuineIntel"
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 MATRICES = {"half": randn(1300, 96).half(), "float": randn(700, 96, seed=1), "short": randn(200, 96, seed=2).half()}
 
 
 @pytest.fixture
 def matmul(tmp_path, monkeypatch):
-    """On a processor with AVX-512, in a process that has not yet tried oneDNN."""
+    """On an AMD processor with AVX-512, in a process that has not yet tried oneDNN."""
     monkeypatch.setattr(cpu_product, "_has_avx512", lambda: True)
+    monkeypatch.setattr(cpu_product, "_describe_processor", lambda: AMD)
+    monkeypatch.setattr(cpu_product, "_is_amd", cache(cpu_product._is_amd.__wrapped__))
     monkeypatch.setattr(cpu_product, "_onednn_works", cache(cpu_product._onednn_works.__wrapped__))
     save_file(MATRICES, tmp_path / "a.safetensors")
     source = WeightSet.of(*open_bundles(tmp_path / "a.safetensors"))
@@ -65,9 +70,10 @@ def test_nan_stays_in_its_own_row(matmul):
     assert matmul(x, "half").isnan().sum(1).tolist() == [0, 0, 0, 1300, *[0] * 16]
 
 
-@pytest.mark.parametrize("reason", ["few rows", "no AVX-512", "turned off"])
+@pytest.mark.parametrize("reason", ["few rows", "no AVX-512", "Intel", "turned off"])
 def test_where_onednn_is_not_used(matmul, onednn_rows, reason, monkeypatch):
     monkeypatch.setattr(cpu_product, "_has_avx512", lambda: reason != "no AVX-512")
+    monkeypatch.setattr(cpu_product, "_describe_processor", lambda: INTEL if reason == "Intel" else AMD)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", reason != "turned off")
     check(matmul, 8 if reason == "few rows" else 77)
     assert not onednn_rows
