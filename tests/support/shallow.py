@@ -13,7 +13,7 @@ import random_files
 from support.sparse import LAST_ROWS, save_sparse
 from support.store import lend
 
-REVISION = 2  # raise it when the same row of FILES gives other bytes, so that stored files are written anew
+REVISION = 3  # raise it when the same row of FILES gives other bytes, so that stored files are written anew
 
 _CLIP, _T5 = {"depth": 3, "ffn": 256}, {"depth": 3, "ffn": 256, "inner": 128, "heads": 2}
 _LLM = {"depth": 4, "ffn": 128, "inner": 512, "kv_inner": 256}
@@ -45,7 +45,8 @@ FILES = {
     "qwen3_vl": ("Qwen3-VL-4B", {**_DEEP, "depth": 36}, "BF16", 0),
 }
 # These differ from "t5" and "l" in storage or shape, which a part of the vocabulary shows as well as the whole.
-_VARIANTS = {"t5_fp32", "t5_fp8", "t5_e5m2", "l_fp32", "l_scaled", "l_long", "l_unprojected"}
+# A sparse file has other values, so "l_unprojected", which is compared with "l", is not among them.
+_VARIANTS = {"t5_fp32", "t5_fp8", "t5_e5m2", "l_fp32", "l_scaled", "l_long"}
 _TABLES = ("embed_tokens.weight", "shared.weight", "token_embedding.weight")
 _LARGE = 8 << 20  # bytes
 
