@@ -6,5 +6,10 @@ RECORDED = Path(__file__).parent.parent / "data" / "stock.json"
 
 
 def sample(tensor):
-    flat = tensor.flatten()
-    return [round(value, 6) for value in flat[flat != 0][:: max(1, int(flat.count_nonzero()) // 47)].tolist()]
+    """Evenly spaced values of the rows that are not zeroed padding.
+
+    Single zeros stay in, since rounding makes one on some processors, and that must not move the other places.
+    """
+    rows = tensor.flatten(0, -2)
+    flat = rows[rows.any(dim=1)].flatten()
+    return [round(value, 6) for value in flat[:: max(1, len(flat) // 151)].tolist()]
