@@ -56,7 +56,7 @@ def count(name, kind, weights):
         release()
         clip = hosted_kinds.ours(kind, names, weights)
         for other in earlier:
-            encode(clip, other, image)
+            _counted(clip, other, image)  # the counter changes how resizing rounds, which would make the image another
         ours, result = _counted(clip, text, image)
     release()
     assert (found := error(result, expected)) <= LIMIT, f"{name} is {found:.1e} from stock"
