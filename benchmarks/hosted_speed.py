@@ -1,12 +1,11 @@
 """Triptych Load CLIP beside stock's loaders: time and memory on the CPU, on random weights of the real width.
 
-COMFY/.venv/bin/python benchmarks/hosted_speed.py COMFY FOLDER [CASE[=DEPTH]...] [--rounds 2]
+COMFY/.venv/bin/python benchmarks/hosted_speed.py COMFY FOLDER [CASE[=DEPTH]...] [--rounds 3]
 
-Stock and ours each get a process, one after the other, with the files read into the page cache first. Each loads,
-encodes a first prompt of 45 words, then `rounds` new ones, of which the median counts. Qwen-Image gets a new 384-pixel
-image each time. A third process loads ours again and encodes the first prompt, which stands against stock's load and
-first prompt. Memory is the most private memory that a process added after its imports. Ours must be within 1e-4 of
-stock.
+In each round ours and stock get a process each, one after the other, with the files read into the page cache first.
+Each loads, encodes a first prompt of 45 words, then a new one. Qwen-Image gets a new 384-pixel image each time. A third
+process loads ours again and encodes the first prompt, which stands against stock's load and first prompt. Memory is the
+most private memory that a process added after its imports. Ours must be within 1e-4 of stock.
 
 The default depths are the greatest at which the files and stock's copy of them fit in 24 GB together. Each case writes
 up to 10 GB to FOLDER, and removes them afterwards.
@@ -15,7 +14,6 @@ up to 10 GB to FOLDER, and removes them afterwards.
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -23,6 +21,7 @@ import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -31,6 +30,7 @@ import hosted_cases
 import hosted_kinds
 from contestant import disk_reads, into_page_cache, private_bytes
 from hosted_parity import LIMIT, error
+from report import short, spread, table
 
 DEPTHS = {"z_image": 36, "qwen_image": 16, "ltx2": 14}
 
@@ -89,51 +89,58 @@ def _flush(path):
         os.fsync(file.fileno())
 
 
-def measure(comfy, folder, name, depth, rounds):
-    case = {"comfy": str(comfy), "folder": str(folder), "name": name, "depth": depth}
-    paths, turns = hosted_kinds.paths(hosted_cases.full_width(name, depth), folder / "models"), {}
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:
-        _in_a_process(scratch, **case, who="write", prompts=0)
-        for path in paths:
-            cleanup.callback(path.unlink)
-            _flush(path)
+def _round(case, paths):
+    """With a cache of its own."""
+    turns = {}
+    with tempfile.TemporaryDirectory() as scratch:
         for who in ("ours", "stock"):
             for path in paths:
                 into_page_cache(path)
-            turns[who] = _in_a_process(scratch, **case, who=who, prompts=1 + rounds)
+            turns[who] = _in_a_process(scratch, **case, who=who, prompts=2)
         turns["restart"] = _in_a_process(scratch, **case, who="ours", prompts=1)
     expected = turns["stock"]["results"]
     turns["error"] = max(error(turns["ours"]["results"], expected), error(turns["restart"]["results"], expected[:1]))
     return turns
 
 
-def report(name, depth, turns):
-    stock, ours, restart = turns["stock"], turns["ours"], turns["restart"]
+def measure(comfy, folder, name, depth, rounds):
+    case = {"comfy": str(comfy), "folder": str(folder), "name": name, "depth": depth}
+    paths = hosted_kinds.paths(hosted_cases.full_width(name, depth), folder / "models")
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:
+        _in_a_process(scratch, **case, who="write", prompts=0)
+        for path in paths:
+            cleanup.callback(path.unlink)
+            _flush(path)
+        return [_round(case, paths) for _ in range(rounds)]
 
-    def new(turn):
-        return statistics.median(turn["encodes"][1:])
 
-    def start(turn):
-        return turn["load"] + turn["encodes"][0]
+def report(name, depth, rounds):
+    def new(who):
+        return [turns[who]["encodes"][1] for turns in rounds]
 
-    def spread(turn):
-        return f"{new(turn):.2f} s ({min(turn['encodes'][1:]):.2f} to {max(turn['encodes'][1:]):.2f})"
+    def start(who):
+        return [turns[who]["load"] + turns[who]["encodes"][0] for turns in rounds]
 
-    rows = {
-        "New prompt": (spread(stock), spread(ours), new(stock) / new(ours)),
-        "Load and first prompt": (f"{start(stock):.2f} s", f"{start(ours):.2f} s", start(stock) / start(ours)),
-        "Load and known prompt": (f"{start(stock):.2f} s", f"{start(restart):.2f} s", start(stock) / start(restart)),
-        "Added private memory": (
-            *(f"{turn['added'] / 2**30:.2f} GiB" for turn in (stock, ours)),
-            stock["added"] / ours["added"],
-        ),
+    def memory(who):
+        return [turns[who]["added"] / 2**30 for turns in rounds]
+
+    def mib_read(who):
+        return max(turns[who]["read"] for turns in rounds) >> 20
+
+    figures = {
+        "New prompt, s": (new("stock"), new("ours")),
+        "Load and first prompt, s": (start("stock"), start("ours")),
+        "Load and known prompt, s": (start("stock"), start("restart")),
+        "Added private memory, GiB": (memory("stock"), memory("ours")),
     }
-    print(f"\n| {name}, {depth} of {hosted_cases.REAL_DEPTH[name]} blocks | Stock | Ours | Stock over ours |")
-    print("|---|---|---|---|")
-    for label, (theirs, mine, ratio) in rows.items():
-        print(f"| {label} | {theirs} | {mine} | {ratio:.2f} |")
-    reads = ", ".join(f"{who} {turns[who]['read'] >> 20} MiB" for who in ("stock", "ours", "restart"))
-    print(f"Largest error of a token: {turns['error']:.0e}. Read from the disk: {reads}.", flush=True)
+    rows = [
+        [label, spread(stock), spread(ours), short(median(stock) / median(ours))]
+        for label, (stock, ours) in figures.items()
+    ]
+    table([f"{name}, {depth} of {hosted_cases.REAL_DEPTH[name]} blocks", "Stock", "Ours", "Stock over ours"], rows)
+    reads = ", ".join(f"{who} {mib_read(who)} MiB" for who in ("stock", "ours", "restart"))
+    worst = max(turns["error"] for turns in rounds)
+    print(f"Largest error of a token: {worst:.0e}. Most read from the disk: {reads}.", flush=True)
 
 
 def main():
@@ -141,7 +148,7 @@ def main():
     parser.add_argument("comfy", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("cases", nargs="*", metavar="CASE[=DEPTH]", help=f"of {', '.join(DEPTHS)}; all by default")
-    parser.add_argument("--rounds", type=int, choices=range(1, 13), default=2)
+    parser.add_argument("--rounds", type=int, choices=range(1, 13), default=3)
     arguments = parser.parse_args()
     cases = [case.partition("=")[::2] for case in arguments.cases or DEPTHS]
     if any(name not in DEPTHS or not (depth or "1").isdecimal() for name, depth in cases):
@@ -149,9 +156,9 @@ def main():
     status = 0
     for name, given in cases:
         depth = int(given or DEPTHS[name])
-        turns = measure(arguments.comfy, arguments.folder, name, depth, arguments.rounds)
-        report(name, depth, turns)
-        if turns["error"] > LIMIT:
+        rounds = measure(arguments.comfy, arguments.folder, name, depth, arguments.rounds)
+        report(name, depth, rounds)
+        if any(turns["error"] > LIMIT for turns in rounds):
             status = 1
     return status
 
