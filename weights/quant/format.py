@@ -162,3 +162,18 @@ class Format(ABC):
     @abstractmethod
     def decode(self, tile: Tile, out: torch.Tensor, scratch: Scratch) -> RowScale:
         """Fill `out`, on the tile's device. Block scales are applied here; a scale of whole rows is returned."""
+
+
+@dataclass(frozen=True)
+class RowScaledFormat(Format):
+    """A format whose one scale is a tensor that `Layer.row_scale` accepted."""
+
+    scale: TensorRef
+
+    @property
+    def scales(self) -> tuple[TensorRef, ...]:
+        return (self.scale,)
+
+    def read(self, files: Files, start: int, stop: int) -> Tile:
+        scales = read_row_scales(self.scale, files, prod(self.shape[:-1]), start, stop)
+        return Tile(self.stored.rows(files, start, stop), (scales,))

@@ -1,25 +1,20 @@
 """int8 with one scale for the tensor or for each row, with or without ConvRot's rotation."""
 
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 import torch
 
 from ...model_management import CPU
-from ..mapping import Files
-from ..tensors import TensorRef
-from .format import Format, Layer, RowScale, Scratch, Tile, read_row_scales
+from .format import Format, Layer, RowScale, RowScaledFormat, Scratch, Tile
 from .kitchen import KitchenFormat, check_layer, rotation_size
 
 _rotations: dict[tuple[int, torch.device], torch.Tensor] = {}  # what decoding makes of an identity matrix
 
 
 @dataclass(frozen=True)
-class Int8(Format):
+class Int8(RowScaledFormat):
     """A cast and a scale, for which no library is needed."""
-
-    scale: TensorRef
 
     name = "int8"
     companions = ("weight_scale",)
@@ -35,14 +30,6 @@ class Int8(Format):
         if layer.stored.dtype != "I8":
             raise layer.faulty(f"its weight is {layer.stored.dtype}")
         return cls(layer.stored, layer.row_scale("weight_scale"))
-
-    @property
-    def scales(self) -> tuple[TensorRef, ...]:
-        return (self.scale,)
-
-    def read(self, files: Files, start: int, stop: int) -> Tile:
-        scales = read_row_scales(self.scale, files, prod(self.shape[:-1]), start, stop)
-        return Tile(self.stored.rows(files, start, stop), (scales,))
 
     def decode(self, tile: Tile, out: torch.Tensor, scratch: Scratch) -> RowScale:
         out.copy_(tile.values.view(torch.int8))

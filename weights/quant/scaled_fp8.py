@@ -2,13 +2,11 @@
 
 import re
 from dataclasses import dataclass, replace
-from math import prod
 
 import torch
 
-from ..mapping import Files
-from ..tensors import FLOATS, TensorRef
-from .format import Format, Layer, RowScale, Scratch, Tile, read_row_scales, refusal
+from ..tensors import FLOATS
+from .format import Format, Layer, RowScale, RowScaledFormat, Scratch, Tile, refusal
 from .plain import Plain, decode_floats
 
 _SCALE_NAMES = ("scale_weight", "weight_scale")  # of the first generation, and of the second
@@ -17,9 +15,7 @@ _TABLE = re.compile(r"(embed\w*|shared)$")
 
 
 @dataclass(frozen=True)
-class ScaledFp8(Format):
-    scale: TensorRef
-
+class ScaledFp8(RowScaledFormat):
     companions = _SCALE_NAMES
 
     @classmethod
@@ -41,14 +37,6 @@ class ScaledFp8(Format):
     @property
     def name(self) -> str:
         return f"scaled {self.stored.dtype}"
-
-    @property
-    def scales(self) -> tuple[TensorRef, ...]:
-        return (self.scale,)
-
-    def read(self, files: Files, start: int, stop: int) -> Tile:
-        scales = read_row_scales(self.scale, files, prod(self.shape[:-1]), start, stop)
-        return Tile(self.stored.rows(files, start, stop), (scales,))
 
     def decode(self, tile: Tile, out: torch.Tensor, scratch: Scratch) -> RowScale:
         factor = decode_floats(FLOATS[self.stored.dtype], tile.values, out, scratch)

@@ -1,20 +1,16 @@
 """ConvRot W4A4: rotated rows as two 4-bit integers in a byte, and a scale for each row."""
 
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 import torch
 
-from ..mapping import Files
-from ..tensors import TensorRef
-from .format import Format, Layer, Tile, read_row_scales
+from .format import Format, Layer, RowScaledFormat, Tile
 from .kitchen import KitchenFormat, check_layer, rotation_size
 
 
 @dataclass(frozen=True)
-class W4a4(KitchenFormat):
-    scale: TensorRef
+class W4a4(KitchenFormat, RowScaledFormat):
     rotation: int
 
     name = "convrot_w4a4"
@@ -31,14 +27,6 @@ class W4a4(KitchenFormat):
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.stored.shape[:-1], 2 * self.stored.shape[-1])
-
-    @property
-    def scales(self) -> tuple[TensorRef, ...]:
-        return (self.scale,)
-
-    def read(self, files: Files, start: int, stop: int) -> Tile:
-        scales = read_row_scales(self.scale, files, prod(self.shape[:-1]), start, stop)
-        return Tile(self.stored.rows(files, start, stop), (scales,))
 
     def dequantize(self, kitchen: Any, tile: Tile) -> torch.Tensor:
         return kitchen.dequantize_convrot_w4a4_weight(
