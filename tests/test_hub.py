@@ -10,12 +10,9 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
-from huggingface_hub.utils import filter_repo_objects
 
 import triptych
 from triptych import TriptychError
-
-COMMIT = "0" * 40
 
 
 def listed(folder):
@@ -27,31 +24,37 @@ class Hub:
 
     def __init__(self, folder, monkeypatch):
         self.remote, self.repository = folder / "remote", folder / "cache/models--maker--model"
-        self.local, self.asked, self.full_at = self.repository / "snapshots" / COMMIT, 0, None
+        self.commit, self.asked = "0" * 40, 0
+        self.full_at = self.changes_at = None  # the file at whose download the disk is full, or a new commit comes
         self.real = {
             "model_info": huggingface_hub.model_info,
-            "snapshot_download": partial(huggingface_hub.snapshot_download, cache_dir=folder / "cache"),
+            "hf_hub_download": partial(huggingface_hub.hf_hub_download, cache_dir=folder / "cache"),
         }
         self.monkeypatch = monkeypatch
         self.remote.mkdir()
+        look_in_cache = partial(huggingface_hub.snapshot_download, cache_dir=folder / "cache")
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", look_in_cache)
         for name in self.real:
             monkeypatch.setattr(huggingface_hub, name, getattr(self, name))
+
+    @property
+    def local(self):
+        return self.repository / "snapshots" / self.commit
 
     def model_info(self, repo, timeout):
         self.asked += 1
         return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in listed(self.remote)])
 
-    def snapshot_download(self, repo, allow_patterns, local_files_only=False):
-        if local_files_only:
-            return self.real["snapshot_download"](repo, allow_patterns=allow_patterns, local_files_only=True)
+    def hf_hub_download(self, repo, name):
+        if name == self.full_at:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if name == self.changes_at:
+            self.commit = "1" * 40
         (self.repository / "refs").mkdir(parents=True, exist_ok=True)
-        (self.repository / "refs/main").write_text(COMMIT)
-        for name in filter_repo_objects(listed(self.remote), allow_patterns=allow_patterns):
-            if name == self.full_at:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            (self.local / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(self.remote / name, self.local / name)
-        return str(self.local)
+        (self.repository / "refs/main").write_text(self.commit)
+        (self.local / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(self.remote / name, self.local / name)
+        return str(self.local / name)
 
     def move_to(self, port):
         """From here on, the real client talks to a socket of the test's."""
@@ -116,9 +119,19 @@ def test_a_full_disk_is_named_and_the_download_can_be_finished(tiny, hub):
     assert triptych.load("maker/model").architecture.part == "t5"
 
 
+def test_weights_are_not_parted_from_their_config_by_a_new_commit(tiny, hub):
+    shutil.copytree(tiny.folder("t5"), hub.remote, dirs_exist_ok=True)
+    hub.changes_at = "model.safetensors"
+    with pytest.raises(TriptychError, match="was changed on the hub during its download"):
+        triptych.load("maker/model")
+    assert listed(hub.local) == ["model.safetensors"]
+    assert triptych.load("maker/model").architecture.part == "t5"
+    assert listed(hub.local) == ["config.json", "model.safetensors"]
+
+
 def test_weights_that_another_program_fetched_get_their_config(tiny, hub):
     shutil.copytree(tiny.folder("t5"), hub.remote, dirs_exist_ok=True)
-    hub.snapshot_download("maker/model", ["model.safetensors"])
+    hub.hf_hub_download("maker/model", "model.safetensors")
     triptych.load("maker/model")
     assert "config.json" in listed(hub.local)
 

@@ -1,9 +1,8 @@
 """Hub ids: download only what one encoder needs. ComfyUI's nodes never come here, since they pass paths."""
 
-import glob
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from ..errors import TriptychError, first_few, quoted
@@ -51,17 +50,23 @@ def _listed(repo: str, timeout: float) -> Names:
         ) from error
 
 
-def _download(repo: str, names: Iterable[PurePosixPath]) -> Path:
-    from huggingface_hub import constants, snapshot_download
+def _download(repo: str, names: Names) -> Path:
+    """Fetch the files in order, and return their snapshot. By name, since some mirrors cannot list a commit's files."""
+    from huggingface_hub import constants, hf_hub_download
 
     try:
-        return Path(snapshot_download(repo, allow_patterns=[glob.escape(str(name)) for name in names]))
+        files = {name: Path(hf_hub_download(repo, str(name))) for name in names}
     except Exception as error:
         reason = getattr(error, "strerror", None) or type(error).__name__
         raise TriptychError(
             f"{repo} is on the hub, but its download failed ({reason}). Check the free space in "
             f"{constants.HF_HUB_CACHE} (HF_HOME moves it), your connection, and that you may use the model."
         ) from error
+    snapshots = [file.parents[len(name.parts) - 1] for name, file in files.items()]
+    commits = {snapshot.name for snapshot in snapshots}
+    if len(commits) > 1:
+        raise TriptychError(f"{repo} was changed on the hub during its download. Try again.")
+    return snapshots[0]
 
 
 def _part_of(config: Path) -> str:
@@ -144,9 +149,8 @@ def fetch_model(source: str, subfolder: str | None, part: str | None) -> Path:
     weights = _weights_at(repo, names, place)
     # Small files first, so that an interrupted download leaves no weights without them. Every encoder's config is
     # among them, so that the copy shows what else the repository holds.
-    if small := {*_small_files(names, place), *_encoder_configs(names)}:
-        _download(repo, small)
-    return _download(repo, weights) / place
+    small = sorted({*_small_files(names, place), *_encoder_configs(names)})
+    return _download(repo, small + weights) / place
 
 
 def fetch_tokenizer(repo: str) -> Path:
