@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from ..configs.recipes import Recipe, Slot
+from ..engine.values import all_finite
 from ..errors import PromptError
 from ..notices import notify
 from .bound import Pairs
@@ -84,7 +85,7 @@ def assemble(recipe: Recipe, outputs: Mapping[str, EncoderOutput], tokens: Mappi
     pooled = torch.cat(vectors, -1) if vectors else None
 
     # The encoders' own outputs were finite, so anything else comes from the prompt.
-    if not all(tensor.isfinite().all() for tensor in (cond, pooled, *extras.values()) if tensor is not None):
+    if not all(all_finite(tensor) for tensor in (cond, pooled, *extras.values()) if tensor is not None):
         raise PromptError("A weight or strength is so large that the result is infinite. Usual values lie near 1.")
     if recipe.advised_rows and cond.shape[1] > recipe.advised_rows:
         notify(

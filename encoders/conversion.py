@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 import torch
 
+from ..engine.values import all_finite
 from ..errors import TriptychError
 from ..model_management import CPU
 from ..weights.containers.contents import PendingTensor
@@ -62,7 +63,7 @@ class Converter:
             yield floats.nan_to_num_() if clean else floats
 
     def _checked(self, rule: Rule, tile: torch.Tensor, dtype: str) -> torch.Tensor:
-        if not tile.isfinite().all():
+        if not all_finite(tile):
             label = self.checkpoint.bundle.label
             raise TriptychError(f"{rule.name} of {label} has NaN, or values too large for {dtype}. Try bf16 or fp32.")
         return tile

@@ -12,7 +12,7 @@ from ..weights.weight_set import WeightSet
 from .linear import Patches, Weights
 from .placement import Memory, place, planned_memory, release
 from .transfer import Feed, Resident
-from .values import own_copy, tensors_in
+from .values import all_finite, own_copy, tensors_in
 
 Result = TypeVar("Result")
 
@@ -31,7 +31,7 @@ class Runner:
 
     def check_finite(self, stages: dict[str, torch.Tensor], result: Any, altered: bool) -> None:
         bad = next((stage for stage, total in stages.items() if not total.isfinite()), None)
-        if bad is None and not all(tensor.isfinite().all() for tensor in tensors_in(result)):
+        if bad is None and not all(all_finite(tensor) for tensor in tensors_in(result)):
             bad = "its output"
         if bad is not None:
             other_cause = " LoRAs, sliders or embeddings may also be too strong." if altered else ""

@@ -78,3 +78,10 @@ def from_bytes(data: bytes) -> Any:
         return tuple(children) if kind == "tuple" else children
 
     return rebuilt(json.loads(tensors[_STRUCTURE].numpy().tobytes()))
+
+
+def all_finite(tensor: torch.Tensor) -> bool:
+    """On the CPU, the two extremes tell it ten times sooner than a test of each element. A NaN becomes both."""
+    if tensor.is_cpu and tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel():
+        tensor = torch.stack([tensor.amin(), tensor.amax()])
+    return bool(tensor.isfinite().all())

@@ -11,6 +11,7 @@ from support.shallow import randn
 from triptych.engine.cache import CACHE
 from triptych.engine.placement import Memory
 from triptych.engine.runner import Runner
+from triptych.engine.values import all_finite
 from triptych.model_management import CPU, Numerics
 from triptych.weights.bundle import open_bundles
 from triptych.weights.weight_set import WeightSet
@@ -92,3 +93,21 @@ def test_the_cache_keeps_none_numbers_and_integer_tensors(tier):
     torch.testing.assert_close(held_tensors, tensors, rtol=0, atol=0)
     held_tensors["ids"] += 1
     assert torch.equal(CACHE.get("a" * 64)[0]["ids"], TENSORS["counts"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_one_bad_value_is_found_wherever_it_lies(dtype, bad):
+    for size in (1, 7, 100_003):  # torch takes small tensors, whole vectors and their remainder by different code
+        good = randn(size).to(dtype)
+        good[0], good[-1] = torch.finfo(dtype).min, torch.finfo(dtype).max
+        assert all_finite(good)
+        for place in {0, size // 2, size - 1}:
+            damaged = good.clone()
+            damaged[place] = bad
+            assert not all_finite(damaged)
+            assert not all_finite(damaged[place]) and not all_finite(damaged.expand(3, size).T)
+
+
+def test_empty_and_integer_tensors_are_finite():
+    assert all(map(all_finite, [torch.zeros(1, 0, 8), torch.arange(3), torch.tensor([True])]))

@@ -14,7 +14,7 @@ from ...engine import selfcheck
 from ...engine.cache import CACHE
 from ...engine.linear import Weights
 from ...engine.runner import Runner
-from ...engine.values import map_tensors, tensors_in
+from ...engine.values import all_finite, map_tensors, tensors_in
 from ...model_management import CPU, release_freed_memory
 from ..patches import patches_for
 from ..running import host_runtime
@@ -193,7 +193,7 @@ class HostedModel:
 
     def _check(self, result: Any, stages: dict[str, torch.Tensor], generated: bool = False) -> None:
         """Generation picks a token from NaN as it would from numbers, so there no missing weight may be read."""
-        missing, finite = self.streaming.missing, all(tensor.isfinite().all() for tensor in tensors_in(result))
+        missing, finite = self.streaming.missing, all(all_finite(tensor) for tensor in tensors_in(result))
         if generated and missing.read:
             raise missing.error()
         if not finite and missing.shapes and (missing.read or not stages):
