@@ -47,9 +47,14 @@ def architecture(model, **changes):
 
 
 @cache
-def _pool(mean, deviation, dtype):
+def _standard_normal():
     # torch.randn's last bits differ between builds and processors, and rounding to fp8 would blow that up.
-    values = torch.from_numpy(np.random.default_rng(0).standard_normal(_POOL, np.float32)) * deviation + mean
+    return torch.from_numpy(np.random.default_rng(0).standard_normal(_POOL, np.float32))
+
+
+@cache
+def _pool(mean, deviation, dtype):
+    values = _standard_normal() * deviation + mean
     return values.to(dtype).view(torch.uint8).numpy()
 
 

@@ -147,8 +147,13 @@ def _plan(model):
 
 
 @cache
+def _standard_normal():
+    return torch.from_numpy(np.random.default_rng(0).standard_normal(_POOL, np.float32))
+
+
+@cache
 def _pool(mean, deviation, dtype):
-    values = torch.from_numpy(np.random.default_rng(0).standard_normal(_POOL, np.float32)) * deviation + mean
+    values = _standard_normal() * deviation + mean
     return memoryview(values.to(_DTYPES[dtype]).view(torch.uint8).numpy())
 
 

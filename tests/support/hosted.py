@@ -4,14 +4,14 @@ from contextlib import contextmanager
 
 import hosted_kinds
 from comfy_host import run
-from support.stock import _shared_tokenizers, mapped_weights
+from support.stock import mapped_weights
 
 
 @contextmanager
 def thin(name):
     """Gives the kind and its files' names."""
     kind = hosted_kinds.KINDS[name]
-    with hosted_kinds.thin(kind) as names, _shared_tokenizers():
+    with hosted_kinds.thin(kind) as names:
         yield kind, names
 
 

@@ -58,8 +58,10 @@ def serve(comfy, base, borrowed):
     import torch
     from comfy.model_management import unload_all_models
 
+    from support.stock import share_tokenizers
     from triptych.engine.cache import CACHE
 
+    share_tokenizers(comfy)
     gc.freeze()  # every full collection would otherwise walk through all of torch and ComfyUI
     while True:
         module, name, arguments, os.environ["TRIPTYCH_CACHE_DIR"] = pickle.load(sys.stdin.buffer)

@@ -1,14 +1,13 @@
 """Stock's CLIPs, built once in each ComfyUI process. The savings here change no number that stock computes."""
 
-from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from pathlib import Path
 from unittest import mock
 
 import torch
 
 from comfy_host import stock_clip
-
-_tokenizers = {}
 
 
 @contextmanager
@@ -28,28 +27,31 @@ def mapped_weights():
         yield
 
 
-@contextmanager
-def _shared_tokenizers():
+def share_tokenizers(comfy):
+    """From here on, each tokenizer that ships with this ComfyUI is built once. The servers' tests share none."""
     import transformers
 
+    built = {}
+
     def once(kind, build):
-        def from_pretrained(*arguments, **options):
-            key = kind, repr((arguments, options))
-            if key not in _tokenizers:
-                _tokenizers[key] = build(*arguments, **options)
-            return _tokenizers[key]
+        def from_pretrained(folder, *arguments, **options):
+            if not Path(folder).resolve().is_relative_to(Path(comfy).resolve()):
+                return build(folder, *arguments, **options)
+            key = kind, repr((folder, arguments, options))
+            if key not in built:
+                tokenizer = built[key] = build(folder, *arguments, **options)
+                tokenizer.get_vocab = cache(tokenizer.get_vocab)
+            return built[key]
 
         return from_pretrained
 
-    with ExitStack() as patches:
-        for kind in (transformers.CLIPTokenizer, transformers.T5TokenizerFast, transformers.Qwen2Tokenizer):
-            patches.enter_context(mock.patch.object(kind, "from_pretrained", once(kind, kind.from_pretrained)))
-        yield
+    for kind in (transformers.CLIPTokenizer, transformers.T5TokenizerFast, transformers.Qwen2Tokenizer):
+        kind.from_pretrained = once(kind, kind.from_pretrained)
 
 
 def fresh_stock(target, *names):
     """A CLIP of the test's own: for files that the test wrote, or to change its modules."""
-    with torch.inference_mode(), mapped_weights(), _shared_tokenizers():
+    with torch.inference_mode(), mapped_weights():
         return stock_clip(target, *names)
 
 
