@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from random_values import normal_bytes
 from triptych.configs.known_models import KNOWN
 from triptych.encoders import gguf_metadata, settings
 from triptych.encoders.architecture import Architecture
@@ -46,18 +47,6 @@ def architecture(model, **changes):
     return settings.settle(measured, {**known.config, **heads}, model)
 
 
-@cache
-def _standard_normal():
-    # torch.randn's last bits differ between builds and processors, and rounding to fp8 would blow that up.
-    return torch.from_numpy(np.random.default_rng(0).standard_normal(_POOL, np.float32))
-
-
-@cache
-def _pool(mean, deviation, dtype):
-    values = _standard_normal() * deviation + mean
-    return values.to(dtype).view(torch.uint8).numpy()
-
-
 def _cycled(pool, item, size, seed):
     """`size` bytes of the pool, from an item that the seed picks."""
     start = seed % (len(pool) // item) * item
@@ -79,7 +68,7 @@ def _blocks(kind, deviation):
     import gguf
 
     if kind == "Q8_0":
-        values = _pool(0.0, deviation, torch.float32).view(np.float32)[: 131_063 * 32]
+        values = normal_bytes(_POOL, 0.0, deviation, torch.float32).view(np.float32)[: 131_063 * 32]
         return gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0), 34, 32
     blocks = np.random.default_rng(0).integers(0, 256, (16_381, 176), dtype=np.uint8)  # the library cannot make Q5_K
     blocks[:, :4] = np.array([deviation / 450, deviation / 450 * 15.5], np.float16).view(np.uint8)
@@ -106,7 +95,7 @@ def pending_tensors(model, name, key, kind, seed):
         kind, deviation = "F8_E4M3", 80.0
     kind = {"scaled": "F16", "Q8_0": "F32", "Q5_K": "F32"}.get(kind, kind)
     item = DTYPES[kind].itemsize
-    pieces = partial(_cycled, _pool(mean, deviation, DTYPES[kind]), item, prod(shape) * item, seed)
+    pieces = partial(_cycled, normal_bytes(_POOL, mean, deviation, DTYPES[kind]), item, prod(shape) * item, seed)
     return [PendingTensor(key, kind, shape, prod(shape) * item, pieces), *scales]
 
 

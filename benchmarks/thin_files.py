@@ -10,14 +10,14 @@ import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from math import prod
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
 import torch
+
+from random_values import normal_bytes
 
 _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 _POOL = 1_048_573  # a prime, so that no two rows of a matrix are alike
@@ -146,17 +146,6 @@ def _plan(model):
     return {key: _Tensor(shape) for key, shape in model.unused.items()} | tensors
 
 
-@cache
-def _standard_normal():
-    return torch.from_numpy(np.random.default_rng(0).standard_normal(_POOL, np.float32))
-
-
-@cache
-def _pool(mean, deviation, dtype):
-    values = _standard_normal() * deviation + mean
-    return memoryview(values.to(_DTYPES[dtype]).view(torch.uint8).numpy())
-
-
 def _filled(shape, words):
     """The ranges of elements that get values. The rest is a hole in the file, which reads as zeros."""
     if len(shape) != 2 or shape[0] < 100_000:
@@ -169,7 +158,8 @@ def _filled(shape, words):
 
 
 def _fill(file, offset, key, tensor, model):
-    pool, item = _pool(tensor.mean, tensor.deviation, model.dtype), _DTYPES[model.dtype].itemsize
+    dtype = _DTYPES[model.dtype]
+    pool, item = memoryview(normal_bytes(_POOL, tensor.mean, tensor.deviation, dtype)), dtype.itemsize
     seed = zlib.crc32(f"{model.name}{key}{model.seed}".encode())
     for start, stop in _filled(tensor.shape, model.words):
         file.seek(offset + start * item)
