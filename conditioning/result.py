@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 from ..atomic import write_bytes
+from ..engine.values import all_finite
 from ..errors import PromptError, TriptychError, quoted
 
 _DIFFUSERS = ("sd3", "flux", "sdxl", "sdxl_refiner")
@@ -19,7 +20,7 @@ def narrowed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if not tensor.is_floating_point() or tensor.dtype == dtype:
         return tensor
     result = tensor.to(dtype)
-    if not result.isfinite().all():
+    if not all_finite(result):
         raise PromptError(f"The result has values up to {tensor.abs().max():.3g}, too large for {dtype}. Use bf16.")
     return result
 

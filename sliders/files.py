@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..atomic import replacing
+from ..engine.values import all_finite
 from ..errors import TriptychError, finite, first_few, quoted
 from ..weights.containers import gguf_file
 from ..weights.containers.contents import PendingTensor
@@ -29,7 +30,7 @@ def read(path: Path) -> Directions:
             if block is None or stored.dtype not in FLOATS or len(stored.shape) != 1 or not stored.size:
                 raise TriptychError(f"{path.name} is not a slider: it holds {quoted(name)}. Choose a slider's file.")
             directions[int(block[1])] = stored.floats(files)
-    if not directions or not all(direction.isfinite().all() for direction in directions.values()):
+    if not directions or not all(all_finite(direction) for direction in directions.values()):
         raise TriptychError(f"{path.name} is an empty slider, or holds NaN. Make or download it again.")
     return directions
 

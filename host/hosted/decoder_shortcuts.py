@@ -12,7 +12,7 @@ from typing import Any
 import comfy.text_encoders.llama
 import torch
 
-from ...engine.values import map_tensors, tensors_in
+from ...engine.values import all_finite, map_tensors, tensors_in
 from .agreement import TinyOperations, agrees, same, with_random_weights
 
 MAX_KEPT_BYTES = 512 << 20
@@ -146,7 +146,7 @@ def _continued(decoder: Any, key: object, given: dict[str, Any]) -> Any:
 
     rows = int(visible.nonzero()[-1]) + 1  # the padding that follows is never shared with another prompt
     kept = ([cache[:2] for cache in caches], outputs)
-    if sum(tensor[..., :rows, :].nbytes for tensor in tensors_in(kept)) < MAX_KEPT_BYTES and last.isfinite().all():
+    if sum(tensor[..., :rows, :].nbytes for tensor in tensors_in(kept)) < MAX_KEPT_BYTES and all_finite(last):
         superseded = past if past is not None and start >= len(past.signature) - 2 else None
         _remember(key, _Past(signature[:rows].clone(), *first_rows(kept, rows, "cpu")), superseded)
     return outputs

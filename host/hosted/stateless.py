@@ -10,7 +10,7 @@ import torch
 from comfy.sd1_clip import SDClipModel
 
 from ...engine.cache import CACHE
-from ...engine.values import map_tensors, tensors_in
+from ...engine.values import all_finite, map_tensors, tensors_in
 from .identity import content_key
 
 _TRANSFORMERS = (comfy.clip_model.CLIPTextModel, comfy.text_encoders.t5.T5)
@@ -54,7 +54,7 @@ def encode_cached(
     if wanted := [key for key in by_key if key not in known]:
         batch, cacheable = compute([by_key[key] for key in wanted])
         fresh = {key: _rows(batch, index) for index, key in enumerate(wanted)}
-        if cacheable and batch[0].isfinite().all():
+        if cacheable and all_finite(batch[0]):
             CACHE.put(fresh)
         known |= fresh
     return _joined([known[str(key)] for key in keys])

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ...engine.cache import CACHE
-from ...engine.values import map_tensors, tensors_in
+from ...engine.values import all_finite, map_tensors, tensors_in
 from .agreement import agrees
 from .identity import content_key
 
@@ -33,6 +33,6 @@ def once(scope: str, tower: torch.nn.Module, pixels: torch.Tensor, *args: Any, *
     before = _state(tower)
     result = type(tower).forward(tower, pixels, *args, **kwargs)
     stateless = agrees(type(tower), lambda: _state(tower) == before)
-    if key and stateless and all(tensor.isfinite().all() for tensor in tensors_in(result)):
+    if key and stateless and all(all_finite(tensor) for tensor in tensors_in(result)):
         CACHE.put({key: result})
     return result
