@@ -64,7 +64,8 @@ def tile_elements(rows: int, weight_rows: int, row_length: int) -> int:
         return min(height * row_length, _LARGEST_TILE)
     # With few rows a tile should stay in the processor's cache; with many, repacking them per tile costs more.
     if rows <= 96:
-        return 1 << 20 if few_threads else 1 << 21
+        # On a Xeon, the smaller tile makes a short prompt up to a third slower.
+        return 1 << 20 if few_threads and _is_amd() else 1 << 21
     return 1 << 22 if rows <= 192 else _LARGEST_TILE
 
 

@@ -79,6 +79,15 @@ def test_where_onednn_is_not_used(matmul, onednn_rows, reason, monkeypatch):
     assert not onednn_rows
 
 
+@pytest.mark.parametrize(("is_amd", "elements"), [(True, 1 << 20), (False, 1 << 21)])
+def test_only_amd_gets_the_small_tile(is_amd, elements, monkeypatch):
+    """On a Xeon it makes SD3 8% slower."""
+    monkeypatch.setattr(cpu_product, "_is_amd", lambda: is_amd)
+    monkeypatch.setattr(cpu_product, "_has_avx512", lambda: False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert cpu_product.tile_elements(48, 4096, 4096) == elements
+
+
 def absent(matrix, columns):
     raise AttributeError("'mkldnn' object has no attribute '_linear_pointwise'")
 
