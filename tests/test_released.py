@@ -1,4 +1,4 @@
-"""The first release's interface still holds, and its files still open. tests/data/released/record.py wrote the data."""
+"""Each release's interface still holds, and its files still open. The record.py beside them wrote the data."""
 
 import json
 import shutil
@@ -9,15 +9,17 @@ from safetensors.torch import load_file
 import triptych
 from support import interface
 from support.checks import assert_close, run_cli
-from support.interface import RELEASED
+from support.interface import RELEASED, RELEASES, recorded
 
-INTERFACE, FILES = interface.released("interface.json"), interface.released("files.json")
-NUMBERS = load_file(RELEASED / "numbers.safetensors")
+FILES = interface.released("files.json")
+NUMBERS = {
+    key: value for folder in RELEASES.values() for key, value in load_file(folder / "numbers.safetensors").items()
+}
 
 
-@pytest.mark.parametrize("call", INTERFACE["calls"])
-def test_arguments_keep_their_names_places_and_defaults(call):
-    old, new = INTERFACE["calls"][call], interface.parameters(call)
+@pytest.mark.parametrize(("release", "call", "old"), recorded("interface.json", "calls"))
+def test_arguments_keep_their_names_places_and_defaults(release, call, old):
+    new = interface.parameters(call)
     if call == "Pipeline.encode":  # None stands for the convention's syntax; test_sliders shows that it is still comfy
         old = [[name, kind, "None" if name == "syntax" else default] for name, kind, default in old]
     assert new[: len(old)] == old
@@ -31,9 +33,9 @@ def test_a_result_keeps_its_attributes():
     assert issubclass(triptych.TriptychError, Exception)
 
 
-@pytest.mark.parametrize("name", INTERFACE["commands"])
-def test_commands_keep_their_arguments_and_flags(name):
-    old, new = INTERFACE["commands"][name], interface.commands()[name]
+@pytest.mark.parametrize(("release", "name", "old"), recorded("interface.json", "commands"))
+def test_commands_keep_their_arguments_and_flags(release, name, old):
+    new = interface.commands()[name]
     count = len(old["arguments"])
     assert new["arguments"][:count] == old["arguments"]
     assert not any(required for _, required in new["arguments"][count:])
@@ -41,10 +43,10 @@ def test_commands_keep_their_arguments_and_flags(name):
     assert not any(new["flags"][flag]["required"] for flag in new["flags"].keys() - old["flags"].keys())
 
 
-@pytest.mark.parametrize("name", FILES["encoders"])
-def test_converted_encoders(name):
+@pytest.mark.parametrize(("release", "name", "tokens"), recorded("files.json", "encoders"))
+def test_converted_encoders(release, name, tokens):
     encoder = triptych.load(RELEASED / name)
-    assert encoder.tokenize("a red fox at night") == FILES["encoders"][name]
+    assert encoder.tokenize("a red fox at night") == tokens
     assert_close(encoder.hidden_states(FILES["ids"]), NUMBERS[name])
 
 
@@ -69,10 +71,16 @@ def rows(folder):
     return [(entry["prompt"], entry["file"]) for entry in entries]
 
 
-@pytest.mark.parametrize("name", FILES["sets"])
-def test_a_set_resumes_without_encoding_again(workplace, capsys, passes, name):
-    folder, original = workplace / "sets" / name, RELEASED / "sets" / name
-    command, held = ["encode", *FILES["sets"][name].split(), "-o", folder], rows(original)
+@pytest.mark.parametrize(("release", "name", "arguments"), recorded("files.json", "sets"))
+def test_a_set_opens_whole_and_resumes_without_encoding_again(workplace, capsys, passes, release, name, arguments):
+    place = f"sets/{name}" if release == "35d81a4" else name
+    folder, original = workplace / place, RELEASED / place
+    command, held = ["encode", *arguments.split(), "-o", folder], rows(original)
+    opened = triptych.EncodedSet(folder)
+    assert len(opened) == len(held)
+    for row, (prompt, file) in zip(opened, held, strict=True):
+        assert row["prompt"] == prompt
+        assert row["cond"].flatten().equal(load_file(original / file)["cond"].flatten())
     status, out, err = run_cli(capsys, *command)
     assert status == 0 and f"0 encoded, {len(held)} already done" in out, out + err
     assert passes == [] and rows(folder) == held

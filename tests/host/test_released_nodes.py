@@ -1,10 +1,8 @@
-"""A workflow that was saved with the first release still runs, and means the same."""
+"""A workflow that was saved with any release still runs, and means the same."""
 
 import pytest
 
 from support import interface
-
-NODES = interface.released("interface.json")["nodes"]
 
 
 def assert_takes_as_much(new, old):
@@ -17,10 +15,10 @@ def assert_takes_as_much(new, old):
         assert new["max"] >= old.get("max", float("inf"))
 
 
-@pytest.mark.parametrize("name", NODES)
-def test_node(comfy, name):
+@pytest.mark.parametrize(("release", "name", "old"), interface.recorded("interface.json", "nodes"))
+def test_node(comfy, name, release, old):
     """Workflows hold widget values and links by position, so inputs and outputs may only be added at the end."""
-    old, new = NODES[name], interface.node(name)
+    new = interface.node(name)
     count = len(old["inputs"])
     for new_input, old_input in zip(new["inputs"][:count], old["inputs"], strict=True):
         assert_takes_as_much(new_input, old_input)

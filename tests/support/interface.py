@@ -5,6 +5,8 @@ import json
 from functools import reduce
 from pathlib import Path
 
+import pytest
+
 import triptych
 
 RELEASED = Path(__file__).parent.parent / "data" / "released"
@@ -21,11 +23,29 @@ CALLS = (
     "Conditioning.save",
     "Conditioning.to_diffusers",
 )
-_FROM_THE_MACHINE = ("name", "device")  # lists of files and of devices
+LATER_CALLS = (
+    "compare",
+    "Comparison.plot",
+    "EncodedSet",
+    "EncodedSet.collate",
+    "Encoder.lora",
+    "Encoder.release",
+    "Pipeline.for_diffusers",
+    "Pipeline.release",
+)
+RELEASES = {"35d81a4": RELEASED, "988d31e": RELEASED / "988d31e"}
+# Lists of files, of devices, and of the installed ComfyUI's types.
+_FROM_THE_MACHINE = ("name", "clip_name", "clip_name2", "clip_name3", "clip_name4", "device", "type")
 
 
-def released(name):
-    return json.loads((RELEASED / name).read_text("utf-8"))
+def released(name, release="35d81a4"):
+    return json.loads((RELEASES[release] / name).read_text("utf-8"))
+
+
+def recorded(file, section):
+    """(release, name, what it recorded under that name), for every release."""
+    entries = [(release, *entry) for release in RELEASES for entry in released(file, release)[section].items()]
+    return [pytest.param(*entry, id=f"{entry[0]}-{entry[1]}") for entry in entries]
 
 
 def _default(parameter):
