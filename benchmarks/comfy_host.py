@@ -52,6 +52,13 @@ def boot(comfy, base, *flags):
     importlib.import_module("nodes")
 
 
+def boot_on_gpu(comfy, base):
+    """Run ComfyUI's main.py up to its server, which turns dynamic VRAM on. Call it before torch is imported."""
+    sys.path.insert(0, str(comfy))
+    sys.argv = ["main.py", "--base-directory", str(base), "--disable-api-nodes", "--verbose", "WARNING"]
+    importlib.import_module("main")
+
+
 def add_nodes(*paths):
     """Node files of ComfyUI, by name, or packs, by path."""
     import nodes

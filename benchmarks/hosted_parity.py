@@ -239,7 +239,7 @@ def left_out(kinds):
     return models + [f"type {type.name.lower()}" for type in comfy.sd.CLIPType if type.name not in types]
 
 
-def main():
+def main(booted=False):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("comfy", type=Path)
     parser.add_argument("folder", type=Path)
@@ -254,7 +254,8 @@ def main():
     suffix = "" if arguments.weights == "streamed" else f"-{arguments.weights}"
     path = arguments.folder / f"parity-{version}{suffix}.json"
     results = json.loads(path.read_bytes()) if arguments.kinds and path.exists() else {}
-    hosted_kinds.start(arguments.comfy, arguments.folder)
+    if not booted:
+        hosted_kinds.start(arguments.comfy, arguments.folder)
     comfy_host.import_pack()
     gc.freeze()  # each collection would otherwise walk through all of torch and ComfyUI
     for name in chosen:
