@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+import _testbed  # noqa: F401
 import comfy_host
 
 

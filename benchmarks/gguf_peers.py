@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import _testbed  # noqa: F401
 import comfy_host
 from contestant import into_page_cache
 
@@ -65,7 +66,7 @@ def llama_cpp_states(folder, path, ids):
 def in_float32(architecture, state, ids):
     from transformers import AutoConfig, Qwen3Model
 
-    from triptych.encoders.settings import to_config
+    from triptych.encoders.models.config_json import to_config
 
     state = {name.removeprefix("model."): tensor for name, tensor in state.items()}
     config = AutoConfig.for_model(**to_config(architecture))

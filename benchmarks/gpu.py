@@ -19,6 +19,7 @@ from pathlib import Path
 
 import torch
 
+import _testbed  # noqa: F401
 import comfy_host
 
 GIB = 1 << 30

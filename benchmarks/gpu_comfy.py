@@ -14,6 +14,7 @@ from math import prod
 
 import torch
 
+import _testbed  # noqa: F401
 import comfy_host
 from triptych.weights.containers import safetensors_file
 from triptych.weights.containers.contents import PendingTensor

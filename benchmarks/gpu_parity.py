@@ -6,6 +6,7 @@ COMFY/.venv/bin/python benchmarks/gpu_parity.py COMFY FOLDER [KIND...] [--weight
 import sys
 from pathlib import Path
 
+import _testbed  # noqa: F401
 import comfy_host
 
 if __name__ == "__main__":

@@ -15,11 +15,12 @@ from pathlib import Path
 import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
+import _testbed  # noqa: F401
 import comfy_host
 import hosted_cases
 import hosted_kinds
 from hosted_cases import REAL_DEPTH, encode, prompt, prompt_of_length
-from hosted_parity import LIMIT, empty_cache, error, release
+from kind_parity import LIMIT, empty_cache, error, release
 
 # name: (what is encoded, how the prompt for a seed is made, the image's seed)
 CASES = {

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+import _testbed  # noqa: F401
 import hosted_kinds
 import thin_models as m
 

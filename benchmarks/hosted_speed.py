@@ -25,11 +25,12 @@ from statistics import median
 
 import torch
 
+import _testbed  # noqa: F401
 import comfy_host
 import hosted_cases
 import hosted_kinds
 from contestant import disk_reads, into_page_cache, private_bytes
-from hosted_parity import LIMIT, error
+from kind_parity import LIMIT, error
 from report import short, spread, table
 
 DEPTHS = {"z_image": 36, "qwen_image": 16, "ltx2": 14}

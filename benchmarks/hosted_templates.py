@@ -17,6 +17,7 @@ from collections import Counter
 from importlib import metadata, resources
 from pathlib import Path
 
+import _testbed  # noqa: F401
 import comfy_host
 import hosted_kinds
 import thin_models as m

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
+import _testbed  # noqa: F401
 import comfy_host
 import random_files
 from contestant import forks, into_page_cache
-from triptych.encoders.settings import to_config
+from triptych.encoders.models.config_json import to_config
 from triptych.tokenizers.shipped import t5_vocabulary
 
 _THIN = {"ffn": 2432, "inner": 1024, "kv_inner": 256}  # a quarter, for targets that need the outputs of late blocks

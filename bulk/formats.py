@@ -13,7 +13,7 @@ from ..conditioning.pipeline import Pipeline
 from ..conditioning.prompts import Controls
 from ..conditioning.result import Conditioning, narrowed
 from ..errors import TriptychError, check_choice, quoted
-from .row_files import Stamp, as_npz, as_safetensors
+from .row_files import RowLabel, as_npz, as_safetensors
 from .rows import EMPTY, Row, is_media
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -21,7 +21,7 @@ _CLIP_L_WIDTH, _CLIP_WIDTHS, _CLIP_ROWS = 768, 2048, 77
 
 
 @dataclass(frozen=True)
-class Format(ABC):
+class SetFormat(ABC):
     target: str
     dtype: str
 
@@ -48,20 +48,20 @@ class Format(ABC):
         return row
 
     @abstractmethod
-    def serialised(self, result: Conditioning, text: str, stamp: Stamp, pipeline: Pipeline) -> bytes: ...
+    def serialised(self, result: Conditioning, text: str, stamp: RowLabel, pipeline: Pipeline) -> bytes: ...
 
     def _narrowed(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {name: narrowed(tensor, DTYPES[self.dtype]) for name, tensor in tensors.items()}
 
 
-class Native(Format):
+class Native(SetFormat):
     name, own_folder, suffix = "triptych", True, ".safetensors"
 
-    def serialised(self, result: Conditioning, text: str, stamp: Stamp, pipeline: Pipeline) -> bytes:
+    def serialised(self, result: Conditioning, text: str, stamp: RowLabel, pipeline: Pipeline) -> bytes:
         return as_safetensors(self._narrowed(result.tensors), stamp)
 
 
-class Trainer(Format):
+class Trainer(SetFormat):
     """A trainer looks for a file named after each image, also where its caption is empty."""
 
     @abstractmethod
@@ -107,7 +107,7 @@ class SdScripts(Trainer):
         notice = "sd-scripts reads only a caption's first line, so the others are left out." if rest else None
         return super().prepared(replace(row, text=text.strip(), notice=notice), folder)
 
-    def serialised(self, result: Conditioning, text: str, stamp: Stamp, pipeline: Pipeline) -> bytes:
+    def serialised(self, result: Conditioning, text: str, stamp: RowLabel, pipeline: Pipeline) -> bytes:
         assert result.pooled is not None
         cond, pooled = result.cond[0], result.pooled[0]
         if self.target == "sdxl":
@@ -146,16 +146,16 @@ class Musubi(Trainer):
     def _place(self, image: str, folder: Path) -> str | None:
         return PureWindowsPath(image).name  # a cache directory is flat
 
-    def serialised(self, result: Conditioning, text: str, stamp: Stamp, pipeline: Pipeline) -> bytes:
+    def serialised(self, result: Conditioning, text: str, stamp: RowLabel, pipeline: Pipeline) -> bytes:
         key = f"varlen_{self._NAMES[self.target][1]}_{str(DTYPES[self.dtype]).removeprefix('torch.')}"
         metadata = {**stamp, "architecture": self.target, "caption1": text, "format_version": "1.0.1"}
         return as_safetensors(self._narrowed({key: result.cond[0]}), metadata)
 
 
-FORMATS: dict[str, type[Format]] = {"triptych": Native, "sd-scripts": SdScripts, "musubi": Musubi}
+FORMATS: dict[str, type[SetFormat]] = {"triptych": Native, "sd-scripts": SdScripts, "musubi": Musubi}
 
 
-def choose_format(name: str, target: str, dtype: str | None) -> Format:
+def choose_format(name: str, target: str, dtype: str | None) -> SetFormat:
     check_choice("--format", name, FORMATS)
     dtype = dtype or FORMATS[name].default_dtype
     check_choice("--dtype", dtype, DTYPES)

@@ -15,7 +15,7 @@ from .captions import Captions
 from .ledger import Ledger, Result
 from .output import Output, RowError
 from .plan import Outcome, Plan, stamp_digest
-from .row_files import Stamp, checked_tensors, is_ours, npz_is_whole, read_stamp
+from .row_files import RowLabel, checked_tensors, is_ours, npz_is_whole, read_stamp
 from .rows import EMPTY, Row
 
 WINDOW = 2048  # rows that are held, and sorted by length, at a time
@@ -34,7 +34,7 @@ class Tally:
 
 
 @dataclass
-class Job:
+class SetJob:
     """`report` gets the tally after each row, with the row if it is bad, empty or skipped."""
 
     plan: Plan
@@ -84,11 +84,11 @@ class Job:
             self.tally.noticed += 1
         self.report(self.tally, replace(row, error=result.error) if result.error else None)
 
-    def _keep(self, row: Row, stamp: Stamp) -> None:
+    def _keep(self, row: Row, stamp: RowLabel) -> None:
         self.tally.kept += 1
         self._settle(row, Result(json.loads(stamp.get("notices", "[]"))))
 
-    def _stamp(self, path: Path) -> Stamp:
+    def _stamp(self, path: Path) -> RowLabel:
         stamp = read_stamp(path)
         if self.old_rows and "triptych" not in stamp:
             stamp["settings_sha256"] = self.plan.settings_digest
@@ -198,7 +198,7 @@ def run(
     """`encode` may answer in any order."""
     try:
         with closing(Ledger()) as ledger:
-            job = Job(plan, output, ledger, report)
+            job = SetJob(plan, output, ledger, report)
             job.read(captions)
             if not job.tally.total:
                 raise TriptychError(f"{captions.path} holds no prompts.")

@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from ..atomic import UNFINISHED
 from ..errors import TriptychError, first_few
 from ..walking import walk
-from .formats import Format
+from .formats import SetFormat
 from .row_files import is_ours
 from .rows import Row
 
@@ -52,7 +52,7 @@ def read_settings(path: Path) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Output:
     root: Path
-    format: Format
+    format: SetFormat
 
     @property
     def manifest(self) -> Path:

@@ -17,8 +17,8 @@ from ..encoders.encoder import Encoder, load
 from ..encoders.lora import NoLayers
 from ..errors import PromptError, TriptychError
 from ..tokenizers.embeddings import KEYWORD
-from .formats import Format, Native
-from .row_files import Stamp
+from .formats import Native, SetFormat
+from .row_files import RowLabel
 from .rows import Row
 
 
@@ -34,7 +34,7 @@ def text_digest(text: str) -> str:
     return hashlib.sha256(text.encode("utf-8", "replace")).hexdigest()
 
 
-def stamp_digest(stamp: Stamp) -> str:
+def stamp_digest(stamp: RowLabel) -> str:
     """Equal for rows whose files are interchangeable."""
     return text_digest(repr([stamp.get(f"{name}_sha256") for name in ("prompt", "tokens", "settings")]))
 
@@ -48,7 +48,7 @@ class Plan:
     sliders: list[tuple[str | None, dict[str, Any]]] = field(default_factory=list)  # the part, and arguments of steer
     loras: list[tuple[str | None, str, float]] = field(default_factory=list)  # the part, the file and the strength
     masked: tuple[str, ...] = ()  # parts that a trainer is told to mask
-    format: Format = Native("raw", "fp32")
+    format: SetFormat = Native("raw", "fp32")
 
     def __getstate__(self) -> dict[str, Any]:
         """Handles name files by this machine's ids, so another process opens its own."""
@@ -138,7 +138,7 @@ class Plan:
     def settings_digest(self) -> str:
         return text_digest(json.dumps(self.settings, sort_keys=True))
 
-    def stamp(self, text: str) -> Stamp:
+    def stamp(self, text: str) -> RowLabel:
         """What decides one row's result: the settings, its text, and the embeddings that it names."""
         stamp = {"prompt_sha256": text_digest(text), "settings_sha256": self.settings_digest}
         if self.controls.syntax != "plain" and any(KEYWORD in own for own in (text, *self.controls.texts.values())):

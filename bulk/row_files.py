@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-Stamp = dict[str, str]
+RowLabel = dict[str, str]
 _LARGEST_HEADER = 1 << 22
 # A trainer that rewrites one of these files keeps its metadata, but not this beginning.
 _SAFETENSORS_MARK = b'{"__metadata__":{"triptych":'
@@ -21,7 +21,7 @@ _NPZ_MEMBER = "triptych.npy"
 _ZIP_NAME_AT = 30  # bytes
 
 
-def as_safetensors(tensors: Mapping[str, torch.Tensor], stamp: Stamp) -> bytes:
+def as_safetensors(tensors: Mapping[str, torch.Tensor], stamp: RowLabel) -> bytes:
     """The header is written again since the library orders metadata at random, and equal rows should be equal files."""
     header, data = _split(safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()}))
     metadata = {"triptych": "row", **stamp, "crc32": str(zlib.crc32(data))}
@@ -30,7 +30,7 @@ def as_safetensors(tensors: Mapping[str, torch.Tensor], stamp: Stamp) -> bytes:
     return b"".join([len(text).to_bytes(8, "little"), text, data])
 
 
-def as_npz(tensors: Mapping[str, torch.Tensor], stamp: Stamp) -> bytes:
+def as_npz(tensors: Mapping[str, torch.Tensor], stamp: RowLabel) -> bytes:
     """As numpy.savez, with the stamp as a first array. A zip file has checksums of its own."""
     arrays = {_NPZ_MEMBER: np.frombuffer(json.dumps(stamp).encode(), np.uint8)}
     arrays |= {f"{name}.npy": tensor.contiguous().numpy() for name, tensor in tensors.items()}
@@ -47,7 +47,7 @@ def _split(content: bytes) -> tuple[dict[str, Any], memoryview]:
     return json.loads(content[8:end]), memoryview(content)[end:]
 
 
-def _metadata(path: Path) -> Stamp | None:
+def _metadata(path: Path) -> RowLabel | None:
     """None if the file has no safetensors header."""
     with open(path, "rb") as file:
         text = file.read(min(int.from_bytes(file.read(8), "little"), _LARGEST_HEADER))
@@ -73,7 +73,7 @@ def is_ours(path: Path, own_folder: bool) -> bool:
     return metadata is None or "prompt_sha256" in metadata  # damaged, or of format 1
 
 
-def read_stamp(path: Path) -> Stamp:
+def read_stamp(path: Path) -> RowLabel:
     """Empty if the file is too damaged to tell."""
     if not path.name.endswith(".npz"):
         return _metadata(path) or {}
@@ -84,7 +84,7 @@ def read_stamp(path: Path) -> Stamp:
         return {}
 
 
-def checked_tensors(content: bytes) -> tuple[dict[str, torch.Tensor], Stamp] | None:
+def checked_tensors(content: bytes) -> tuple[dict[str, torch.Tensor], RowLabel] | None:
     """None if the safetensors file is damaged. One of format 1 has no checksum, so only its size is checked."""
     try:
         header, data = _split(content)

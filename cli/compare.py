@@ -38,8 +38,8 @@ def compare(
     overwrite: Overwrite = False,
 ) -> None:
     """Measure how far one encoder's output is from another's."""
-    from ..encoders import comparing
-    from ..encoders.comparison import plot_format
+    from ..encoders.compare import measuring
+    from ..encoders.compare.report import plot_format
     from ..encoders.encoder import load
     from ..engine.runtime import Runtime
 
@@ -53,7 +53,7 @@ def compare(
     second = load(**load_arguments(other, part, tokenizer=tokenizer, device=device))
     texts = prompt if prompts is None else chain(prompt or (), _captions(prompts, column))
     with progress_bar("Comparing") as progress:
-        comparison = comparing.compare(first, second, texts or None, Runtime(tick=progress))
+        comparison = measuring.compare(first, second, texts or None, Runtime(tick=progress))
     typer.echo(str(comparison))
     if plot is not None:
         typer.echo(f"Wrote {comparison.plot(plot)}")

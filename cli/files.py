@@ -21,7 +21,7 @@ def inspect(
 ) -> None:
     """Say what a file is, which targets it fits, and which tensors are missing or unused."""
     from ..encoders.encoder import locate
-    from ..encoders.summary import summarise
+    from ..encoders.loading.summary import summarise
 
     text, usable = summarise(locate(source, subfolder))
     typer.echo(text)
@@ -41,9 +41,9 @@ def convert(
     device: Device = "auto",
 ) -> None:
     """Save an encoder in another format or precision."""
-    from ..encoders.comparing import conversion_cost
+    from ..encoders.compare.measuring import conversion_cost
     from ..encoders.encoder import load
-    from ..encoders.saving import parse_size
+    from ..encoders.export.saving import parse_size
     from ..engine.runtime import Runtime
 
     size = None if shard_size is None else parse_size(shard_size)

@@ -21,7 +21,7 @@ from .for_diffusers import diffusers_arguments
 from .lengths import even_out
 from .prompts import Controls, Tokens, as_tokens, read_prompt
 from .result import Conditioning
-from .shortcuts import Stats
+from .shortcuts import Cost
 from .slots import clip_skip_layers, fill_slots, resolve_template
 from .weighting import EncoderOutput, encode_prompts
 
@@ -40,7 +40,7 @@ class Overrides:
     replaced: Mapping[str, Callable[[Sequence[Pairs]], EncoderOutput]] = field(default_factory=dict)
 
 
-def _usage(bound: BoundEncoder, chunks: Sequence[Pairs], stats: Stats) -> str:
+def _usage(bound: BoundEncoder, chunks: Sequence[Pairs], stats: Cost) -> str:
     pad, end = bound.slot.pad, bound.slot.end
     tokens = sum(not isinstance(pair[0], int) or pair[0] != pad for chunk in chunks for pair in chunk)
     tokens += len(chunks) * (pad == end)

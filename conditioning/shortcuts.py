@@ -16,7 +16,7 @@ FORMAT = 2  # raise it whenever the same key would now give other numbers
 
 
 @dataclass(frozen=True)
-class Stats:
+class Cost:
     """What one call cost."""
 
     device: torch.device
@@ -82,9 +82,7 @@ def _restored(shortcut: _Shortcut, output: Outputs, prefix: Outputs | None, zero
     return {**output, "hidden": torch.cat([*([prefix["hidden"]] if prefix else []), hidden, tail], -2)}
 
 
-def raw_outputs(
-    bound: BoundEncoder, jobs: list[Job], spec: OutputSpec, runtime: Runtime
-) -> tuple[list[Outputs], Stats]:
+def raw_outputs(bound: BoundEncoder, jobs: list[Job], spec: OutputSpec, runtime: Runtime) -> tuple[list[Outputs], Cost]:
     """Each job's `hidden` is the caller's to edit."""
     began, encoder = time.perf_counter(), bound.encoder
     encoder.checkpoint.verify()
@@ -123,4 +121,4 @@ def raw_outputs(
         _restored(shortcut, known[key], known[prefix_key] if prefix_key else None, bound.slot.zero_padding)
         for shortcut, (prefix_key, key) in zip(shortcuts, keys, strict=True)
     ]
-    return results, Stats(used, numerics, len(wanted), time.perf_counter() - began)
+    return results, Cost(used, numerics, len(wanted), time.perf_counter() - began)

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..configs.conventions import CONVENTIONS
 from ..configs.recipes import TARGETS, Recipe, Slot, raw_recipe
 from ..encoders.encoder import Encoder
-from ..encoders.loading import where_it_fits
+from ..encoders.loading.candidates import where_it_fits
 from ..errors import TriptychError, check_choice, first_few, quoted
 from ..tokenizers.syntax import check_prompt, split_template
 from ..weights.sources import read_json

@@ -8,7 +8,7 @@ import torch
 from ..encoders.batch import Job, Outputs, OutputSpec
 from ..engine.runtime import Runtime
 from .bound import BoundEncoder, Pairs
-from .shortcuts import Stats, raw_outputs
+from .shortcuts import Cost, raw_outputs
 
 WEIGHTINGS = ("comfy", "a1111", "a1111_no_norm")
 _MAX_DRIFT = 1.5  # of the factor that restores a mean, from the one that the weights alone would need
@@ -75,7 +75,7 @@ def _joined(
 
 def encode_prompts(
     bound: BoundEncoder, prompts: Sequence[Sequence[Pairs]], spec: OutputSpec, weighting: str, runtime: Runtime
-) -> tuple[list[EncoderOutput], Stats]:
+) -> tuple[list[EncoderOutput], Cost]:
     """All chunks of all these prompts, with their baselines, share one pass over the weights."""
     if not bound.slot.applies_weights:
         prompts = [[[(pair[0], 1.0) for pair in chunk] for chunk in chunks] for chunks in prompts]

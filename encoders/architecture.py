@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .family import Family
+    from .models.family import Family
 
 TRUNCATED = "truncated"  # the flag of a model whose file lacks its last blocks
 

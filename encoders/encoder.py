@@ -22,14 +22,14 @@ from ..tokenizers import formats
 from ..tokenizers.syntax import check_prompt
 from ..tokenizers.vocabulary import Vocabulary
 from ..weights import hub
-from . import saving
 from .architecture import Architecture
 from .batch import Job, Outputs, OutputSpec
 from .checkpoint import Checkpoint
+from .export import saving
 from .forward import forward
-from .loading import open_checkpoint
+from .loading.candidates import open_checkpoint
+from .loading.vocabularies import VocabularyCache
 from .lora import Loras
-from .vocabularies import VocabularyCache
 
 Source = str | os.PathLike[str]
 MAX_ROWS = 16_384  # of one sequence, padding included

@@ -8,7 +8,7 @@ import torch
 from ..engine.linear import Weights
 from .architecture import Architecture
 from .batch import Batch, Job, Outputs, OutputSpec
-from .layers import Model
+from .models.layers import Model
 
 
 class BlockHook(Protocol):

@@ -8,9 +8,9 @@ from typing import Any
 from ..conditioning import pipeline, slots, view
 from ..conditioning.prompts import Controls
 from ..conditioning.result import Conditioning
-from ..encoders.comparing import conversion_cost
+from ..encoders.compare.measuring import conversion_cost
 from ..encoders.encoder import Encoder, load
-from ..encoders.vocabularies import vocabulary_identity
+from ..encoders.loading.vocabularies import vocabulary_identity
 from ..errors import TriptychError, check_choice
 from ..model_management import dtype_name
 from ..notices import gathering

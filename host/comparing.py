@@ -1,7 +1,7 @@
 """What the Compare node does."""
 
-from ..encoders.comparing import compare
-from ..encoders.comparison import percent
+from ..encoders.compare.measuring import compare
+from ..encoders.compare.report import percent
 from ..encoders.encoder import Encoder
 from ..notices import gathering
 from . import messages

@@ -11,7 +11,7 @@ from ..configs.known_models import KNOWN, model_name
 from ..configs.recipes import targets_for
 from ..encoders.architecture import Architecture
 from ..encoders.encoder import Encoder, load
-from ..encoders.loading import candidates, open_bundles
+from ..encoders.loading.candidates import candidates, open_bundles
 from ..errors import TriptychError, first_few
 from ..notices import gathering
 from ..walking import file_times

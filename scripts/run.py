@@ -42,7 +42,7 @@ def check() -> None:
     run("ruff", "format", "--check", ".", cwd=ROOT)
     # mypy and import-linter need the package in a folder of its own name.
     with tempfile.TemporaryDirectory() as folder:
-        skipped = shutil.ignore_patterns(".*", "tests", "build", "benchmarks", "scripts", "__pycache__")
+        skipped = shutil.ignore_patterns(".*", "tests", "build", "benchmarks", "testbed", "scripts", "__pycache__")
         shutil.copytree(ROOT, Path(folder, "triptych"), ignore=skipped)
         shutil.copy(ROOT / "pyproject.toml", folder)
         for name in ("nodes", "tokenizers"):  # import-linter does not look into namespace folders

@@ -13,7 +13,7 @@ from support import ggufs, tiny_vocabularies
 from support.checks import run_cli
 from support.tiny import text_model
 from triptych import TriptychError
-from triptych.encoders import comparing
+from triptych.encoders.compare import measuring
 from triptych.notices import gathering
 from triptych.tokenizers.shipped import clip_vocabulary
 
@@ -57,7 +57,7 @@ def relative(a, b):
 
 @pytest.mark.parametrize("name", ["t5", "qwen3", "clip"])
 def test_the_figures(tiny, vocabularies, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(comparing, "_ROWS_PER_PASS", 30)  # several passes
+    monkeypatch.setattr(measuring, "_ROWS_PER_PASS", 30)  # several passes
     file, tokenize = vocabularies[name]
     sequences, model = list(map(tokenize, PROMPTS)), changed(tiny, name, tmp_path)
     a, b = states(tiny.model(name), sequences), states(model, sequences)
@@ -77,7 +77,7 @@ def test_the_figures(tiny, vocabularies, tmp_path, monkeypatch, name):
 def test_the_drift_starts_at_the_block_that_changed(tiny, vocabularies, tmp_path):
     changed(tiny, "t5", tmp_path, only="block.1.")
     found = triptych.compare(tiny.folder("t5"), triptych.load(tmp_path, tokenizer=vocabularies["t5"][0]))
-    assert found.blocks[0] == 0 < found.blocks[1] and found.prompts == len(comparing.PROMPTS)
+    assert found.blocks[0] == 0 < found.blocks[1] and found.prompts == len(measuring.PROMPTS)
 
 
 def test_a_clip_that_differs_only_in_its_projection(tiny, tmp_path):
@@ -164,7 +164,7 @@ def test_convert_says_what_it_cost(tiny, vocabularies, tmp_path, capsys):
 
     rounded = hf.T5EncoderModel.from_pretrained(tiny.folder("t5"))
     rounded.load_state_dict({key: tensor.bfloat16() for key, tensor in tiny.state("t5").items()})
-    sequences = list(map(tokenize, comparing.PROMPTS))
+    sequences = list(map(tokenize, measuring.PROMPTS))
     expected = relative(states(tiny.model("t5"), sequences)[-1], states(rounded, sequences)[-1])
     line = convert("a.safetensors", "--dtype", "bf16", "--tokenizer", file)
     assert float(re.search(r"error ([\d.]+)%", line)[1]) == pytest.approx(100 * expected, rel=0.01)

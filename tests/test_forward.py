@@ -7,7 +7,7 @@ import transformers as hf
 import triptych
 from support.checks import assert_close, error, padded_batch
 from support.tiny import MODELS, reference
-from triptych.encoders import layers
+from triptych.encoders.models import layers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["A red fox sleeps under an old oak tree, in the first snow of winter.", "Hello world", "A"]

@@ -119,7 +119,7 @@ def test_t5s_bias_suits_fused_attention_in_a_long_prompt(tiny, monkeypatch, mask
         strides.extend(tensor.stride(-1) for tensor in tensors)
         return attend(*tensors, **options)
 
-    monkeypatch.setattr("triptych.encoders.layers._SCORES", 4 * 100 * 30)  # as T5-XXL past 362 tokens: in pieces
+    monkeypatch.setattr("triptych.encoders.models.layers._SCORES", 4 * 100 * 30)  # as T5-XXL past 362 tokens: in pieces
     monkeypatch.setattr(F, "scaled_dot_product_attention", recorded)
     assert_close(triptych.load(tiny.folder("t5"), device="cpu").hidden_states(ids, mask), expected)
     assert strides == [1] * (3 * 4 * 4)  # blocks, pieces, tensors

@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 
 import triptych
-from slider_effect import night_log_odds
+from night_slider import night_log_odds
 from support.checks import assert_close, assert_same_result, error, padded_batch, run_cli
 from support.ggufs import write_vector
 from support.shallow import randn

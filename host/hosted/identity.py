@@ -14,7 +14,7 @@ import comfy.sd
 import torch
 from comfy.cli_args import args
 
-from .streamed import StreamedWeight
+from .weights.layers import StreamedWeight
 
 FORMAT = 1  # raise it whenever the same key would now give other numbers
 _COMFY = Path(comfy.sd.__file__).parent

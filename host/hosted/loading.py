@@ -13,7 +13,7 @@ from ...model_management import PRECISIONS
 from ...notices import notify
 from .. import folders
 from .clip import HostedCLIP
-from .files import open_states
+from .files.opening import open_states
 from .identity import HOST_CODE, content_key
 from .model import HostedModel
 from .request import WEIGHTS, Request

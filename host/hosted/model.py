@@ -18,14 +18,14 @@ from ...engine.values import all_finite, map_tensors, tensors_in
 from ...model_management import CPU, release_freed_memory
 from ..patches import patches_for
 from ..running import host_runtime
-from . import stateless
-from .holding import Holding
 from .identity import HOST_CODE, Pristine, code_modules, content_key, device_numerics, replaced_code, tokenizer_state
 from .request import Request
-from .shortcuts import shortcuts
-from .skeleton import build_skeleton
-from .stock_weights import StockWeights
-from .streaming import Edits, Generating, Pass
+from .shortcuts import sequences as stateless
+from .shortcuts.applying import shortcuts
+from .weights.holding import Holding
+from .weights.skeleton import build_skeleton
+from .weights.stock_weights import StockWeights
+from .weights.streaming import Edits, Generating, Pass
 
 ENCODE = "encode_token_weights"
 _IMAGE_ROWS = 1024  # about a megapixel

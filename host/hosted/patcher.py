@@ -15,8 +15,8 @@ from ..binding import BindingPatcher
 from ..patches import HostPatches, LazyWeight, patches_for
 from .model import HostedModel
 from .request import Request
-from .streamed import StreamedWeight
-from .streaming import Edits
+from .weights.layers import StreamedWeight
+from .weights.streaming import Edits
 
 
 @dataclass(frozen=True)

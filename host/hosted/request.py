@@ -14,7 +14,7 @@ from ...errors import TriptychError
 from ...model_management import CPU, pick_device
 from ...weights.identity import Stamp
 from .. import folders
-from .files import State
+from .files.opening import State
 
 WEIGHTS = ("auto", "streamed", "stock")
 _SIDE_FILES = (".model", ".json")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hosted_kinds import KINDS, PROMPTS
-from hosted_parity import Step, check, error
+from kind_parity import Step, check, error
 
 _LORA = [Step(), Step(change="lora")]
 _WEIGHTED = Step(text=PROMPTS[0])

@@ -59,7 +59,7 @@ def test_an_edit_behind_an_image_computes_only_the_new_rows(new_comfy, name, wei
 
 
 def test_the_kept_rows_stay_within_their_cap(new_comfy):
-    from triptych.host.hosted import decoder_shortcuts
+    from triptych.host.hosted.shortcuts import decoder as decoder_shortcuts
 
     with hosted.pair("lumina2") as clips, mock.patch.object(decoder_shortcuts, "MAX_KEPT_BYTES", 2 << 20):
         kind = warmed("lumina2", clips)
@@ -71,7 +71,8 @@ def test_the_kept_rows_stay_within_their_cap(new_comfy):
 
 def test_a_shortcut_that_fails_its_check_is_not_taken(new_comfy):
     """As if ComfyUI had changed how its decoder goes on from earlier rows."""
-    from triptych.host.hosted import agreement, decoder_shortcuts
+    from triptych.host.hosted.shortcuts import agreement
+    from triptych.host.hosted.shortcuts import decoder as decoder_shortcuts
 
     from_row = decoder_shortcuts._from_row
 

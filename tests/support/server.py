@@ -25,7 +25,7 @@ _PLACEHOLDERS = (
 )
 _HELPER = """
 import sys
-sys.path.append({benchmarks!r})
+sys.path.append({testbed!r})
 import comfy_host, torch
 
 class Node:
@@ -68,7 +68,7 @@ def _furnish(base, shallow, with_pack):
         (base / "models" / name).touch()
     state = {f"text_encoders.clip_l.transformer.{key}": tensor for key, tensor in load_file(shallow.path("l")).items()}
     save_file(state, base / "models/checkpoints/flux1-dev-fp8.safetensors")
-    (base / "custom_nodes/helper.py").write_text(_HELPER.format(benchmarks=str(comfy_host.ROOT / "benchmarks")))
+    (base / "custom_nodes/helper.py").write_text(_HELPER.format(testbed=str(comfy_host.ROOT / "testbed")))
     if with_pack:
         (base / "custom_nodes/comfyui-triptych").symlink_to(comfy_host.ROOT)
 

@@ -12,7 +12,7 @@ from ..identity import SAMPLES, Stamp, opened, status
 from . import gguf_file, msgpack_file, pickle_file, safetensors_file
 from .contents import Contents, cut_off, damaged, ends_in_zeros
 
-Reader = Callable[[Path, BinaryIO, int], Contents]
+ReadHeader = Callable[[Path, BinaryIO, int], Contents]
 _TAIL = 256
 _OTHER_FILES = {
     "an archive. Unpack it first": (b"7z\xbc\xaf", b"Rar!", b"\x1f\x8b\x08", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"),
@@ -31,7 +31,7 @@ class Container:
 _in_use: WeakValueDictionary[Path, Container] = WeakValueDictionary()
 
 
-def _reader(path: Path, head: bytes, size: int) -> Reader:
+def _reader(path: Path, head: bytes, size: int) -> ReadHeader:
     def not_a_model(what: str) -> TriptychError:
         return TriptychError(f"{path.name} is {what}. Download the model again, with the site's download button.")
 
@@ -65,7 +65,7 @@ def _reader(path: Path, head: bytes, size: int) -> Reader:
     raise TriptychError(f"{path.name} is {what}. Choose the model's file in one of these formats.")
 
 
-def _lacks_its_end(read: Reader, file: BinaryIO, size: int) -> bool:
+def _lacks_its_end(read: ReadHeader, file: BinaryIO, size: int) -> bool:
     """Whether zeros at the end are why a file could not be read. Only these containers keep structure there."""
     if read not in (pickle_file.read_zip, msgpack_file.read) or size < _TAIL:
         return False

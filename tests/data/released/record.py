@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-sys.path[:1] = [str(HERE.parents[1]), str(HERE.parents[2] / "benchmarks")]
+sys.path[:1] = [str(HERE.parents[1]), str(HERE.parents[2] / "testbed")]
 
 import sentencepiece  # noqa: E402
 import tokenizers  # noqa: E402

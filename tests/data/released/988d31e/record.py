@@ -13,7 +13,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 FIRST = HERE.parent
-sys.path[:1] = [str(HERE.parents[2]), str(HERE.parents[3] / "benchmarks")]
+sys.path[:1] = [str(HERE.parents[2]), str(HERE.parents[3] / "testbed")]
 
 from safetensors.torch import save_file  # noqa: E402
 

@@ -1,0 +1,185 @@
+"""From a path to a Checkpoint: found, measured and checked from the headers alone."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ...configs.known_models import model_name, recognise
+from ...configs.recipes import targets_for
+from ...errors import TriptychError, first_few, quoted
+from ...weights.bundle import Bundle, open_bundles
+from ...weights.quant.absent import Absent
+from ...weights.quant.detection import COMPANIONS
+from ...weights.weight import Weight
+from ..architecture import TRUNCATED, Architecture
+from ..checkpoint import Checkpoint
+from ..models import config_json
+from ..models.family import Config
+from .choosing import without_leftovers
+from .discovery import Found, discover, measure
+from .stated_settings import differences, read_stated, stock_config
+from .strangers import HOSTED_ADVICE, no_encoder
+
+
+def _with_stated_flags(measured: Architecture, bundle: Bundle, config: Config) -> Architecture:
+    flags = {*measured.flags, *measured.family.stated_flags(bundle.tensors, config)}
+    return replace(measured, flags=tuple(sorted(flags)))
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """An encoder that a file seems to hold. `open` checks it."""
+
+    bundle: Bundle
+    found: Found
+    measured: Architecture
+
+    def __str__(self) -> str:
+        return f"{model_name(self.measured)} ({self.measured.part})"
+
+    def faults(self, architecture: Architecture) -> tuple[list[str], list[str]]:
+        """The tensors that are missing, and those of the wrong shape."""
+        missing, wrong = [], []
+        for name in architecture.parameters:
+            weight, expected = self.found.weights.get(name), architecture.shape(name)
+            if weight is None:
+                missing.append(name)
+            elif weight.shape != expected or 0 in expected:
+                wrong.append(f"{self.found.rules[name].key} is {list(weight.shape)} instead of {list(expected)}")
+            elif weight.tail and (weight.tail[1].shape != expected or expected[0] <= weight.tail[0]):
+                wrong.append(f"the second table of {name} is {list(weight.tail[1].shape)} instead of {list(expected)}")
+        return missing, wrong
+
+    @property
+    def _stray_key(self) -> str | None:
+        prefix, used = self.found.prefix, self.found.keys
+        unused = [key for key in self.bundle.tensors if key not in used and not key.endswith(COMPANIONS)]
+        stray = self.found.family.stray_key([key.removeprefix(prefix) for key in unused if key.startswith(prefix)])
+        return None if stray is None else prefix + stray
+
+    @property
+    def has_forward_pass(self) -> bool:
+        """False for a model that only looks like one of ours."""
+        return self._stray_key is None
+
+    def _refuse_lookalikes(self) -> None:
+        if not self.has_forward_pass:
+            raise TriptychError(
+                f"{self.bundle.label} is a kind of language model for which Triptych has no forward pass of its own "
+                f"(it has the tensor {quoted(self._stray_key)}). {HOSTED_ADVICE}"
+            )
+
+    def _absent_blocks(self, architecture: Architecture) -> dict[str, Weight]:
+        held = replace(architecture, depth=self.measured.depth).parameters
+        error = (
+            f"{self.bundle.label} has only {self.measured.depth} of {model_name(architecture)}'s {architecture.depth} "
+            f"blocks, and this needs more. Use a complete file or, for SD1.5, a clip skip of "
+            f"{self.measured.depth - architecture.depth - 1}."
+        )
+        names = [name for name in architecture.parameters if name not in held]
+        return {name: Weight(Absent.of(self.bundle.path, architecture.shape(name), error)) for name in names}
+
+    def _checkpoint(self, measured: Architecture, config: Config, own_folder: bool) -> Checkpoint:
+        """`measured` has the depth to run, which may differ from the file's."""
+        label, absent = self.bundle.label, {}
+        if self.measured.depth < measured.depth == measured.family.full_depth(self.measured):
+            measured = replace(measured, flags=(*measured.flags, TRUNCATED))
+            absent = self._absent_blocks(measured)
+        missing, wrong = self.faults(measured)
+        if missing := [name for name in missing if name not in absent]:
+            raise TriptychError(f"{label} lacks tensors that it needs: {first_few(missing)}. Get a complete file.")
+        if wrong:
+            raise TriptychError(f"{label} has tensors of the wrong shape: {first_few(wrong)}. Get a sound file.")
+        architecture = config_json.settle(measured, config, label)
+        weights = {name: absent.get(name) or self.found.weights[name] for name in architecture.parameters}
+        for name, rule in self.found.rules.items():
+            if rule.order and name in weights:
+                weights[name] = weights[name].rearranged(order=rule.order(architecture, weights[name].shape[0]))
+        return Checkpoint(self.bundle, self.found.prefix, architecture, weights, own_folder)
+
+    def _as_stated(self, config: Config, own_folder: bool) -> Checkpoint:
+        """As transformers reads it: fewer stated blocks than the file has leave the last ones out."""
+        depth = max(config_json.stated_depth(config), 0) or self.measured.family.full_depth(self.measured)
+        measured = _with_stated_flags(replace(self.measured, depth=depth), self.bundle, config)
+        return self._checkpoint(measured, config, own_folder)
+
+    def _as_stock(self, checkpoint: Checkpoint) -> Checkpoint | None:
+        """None where ComfyUI does not know the model, or would run it as it is."""
+        stated, known = checkpoint.architecture, recognise(checkpoint.architecture)
+        if known is None:
+            return None
+        depth = max(stated.depth, self.measured.family.full_depth(self.measured))
+        measured = replace(self.measured, depth=depth, flags=tuple(f for f in stated.flags if f != TRUNCATED))
+        try:
+            stock = self._checkpoint(measured, stock_config(known, stated), checkpoint.own_folder)
+        except TriptychError:  # only the stated settings fit the file
+            return None
+        if not (changes := differences(stated, stock.architecture)):
+            return None
+        notice = (
+            f"The settings of {self.bundle.label} state {' and '.join(changes)}. ComfyUI does not read them for "
+            f"{known.name}, and a target follows ComfyUI."
+        )
+        return replace(stock, remarks=(*checkpoint.remarks, notice))
+
+    def _overruled(self, checkpoint: Checkpoint, beside: Config) -> list[str]:
+        """A notice, if a config.json says otherwise than the settings inside the file."""
+        try:
+            changes = differences(self._as_stated(beside, True).architecture, checkpoint.architecture)
+        except TriptychError:
+            changes = ["settings that Triptych cannot run"]
+        if not changes:
+            return []
+        label = self.bundle.label
+        return [f"The config.json beside {label} states {' and '.join(changes)}. The file's own settings are used."]
+
+    @property
+    def _never_zero(self) -> set[str]:
+        """The keys of floats that are not all zero in any trained model. An unused projection may be."""
+        keys = set()
+        for name, rule in self.found.rules.items():
+            parameter = self.measured.parameters.get(name)
+            is_vital = parameter is not None and parameter.role != "bias" and "projection" not in parameter.dims
+            if is_vital and self.found.weights[name].stored.dtype not in ("I8", "U8"):
+                keys.add(rule.key)
+        return keys
+
+    def open(self) -> Checkpoint:
+        bundle, rules = self.bundle, self.found.rules
+        bundle.refuse_foreign_formats(self.found.prefix)
+        bundle.refuse_unfinished(self._never_zero)
+        for name, weight in self.found.weights.items():
+            weight.check(bundle.label, name)
+        stated = read_stated(bundle, self.measured, bool(self.found.layout.gguf))
+        self._refuse_lookalikes()
+        checkpoint = self._as_stated(stated.config, own_folder=stated.inside is None and stated.beside is not None)
+        remarks = [*stated.notices, *(rule.doubt.format(bundle.label) for rule in rules.values() if rule.doubt)]
+        if stated.inside is not None and stated.beside is not None:
+            remarks += self._overruled(checkpoint, stated.beside)
+        checkpoint = replace(checkpoint, remarks=tuple(remarks))
+        return replace(checkpoint, for_stock=self._as_stock(checkpoint))
+
+
+def candidates(bundle: Bundle) -> list[Candidate]:
+    held = [Candidate(bundle, found, _with_stated_flags(measure(found), bundle, {})) for found in discover(bundle)]
+    return without_leftovers(held, bundle.tensors)
+
+
+def where_it_fits(*architectures: Architecture) -> str:
+    targets = targets_for(*architectures)
+    subject = "It fits" if len(architectures) == 1 else "Together they fit"
+    return f"{subject} {'these targets: ' + ', '.join(targets) if targets else 'no target'}."
+
+
+def open_checkpoint(path: Path, part: str | None = None) -> Checkpoint:
+    bundles = open_bundles(path)
+    held = [candidate for bundle in bundles for candidate in candidates(bundle)]
+    if not held:
+        raise no_encoder(bundles[0])
+    wanted = [candidate for candidate in held if part in (None, candidate.measured.part)]
+    if len(wanted) == 1:
+        return wanted[0].open()
+    label, listed = bundles[0].label if len(bundles) == 1 else path.name, ", ".join(map(str, held))
+    if wanted:
+        raise TriptychError(f"{label} holds several encoders: {listed}. Choose one with part.")
+    advice = where_it_fits(held[0].measured) if len(held) == 1 else "Choose another file."
+    raise TriptychError(f"{label} holds {listed}, not {part}. {advice}")

@@ -1,0 +1,60 @@
+"""What one of the files that stock's loader takes would hold."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import comfy.sd
+import torch
+
+from ....encoders.loading.candidates import candidates
+from ....engine.linear import Weights
+from ....errors import TriptychError
+from ....model_management import Numerics
+from ....weights.bundle import Bundle
+from ....weights.quant.plain import Plain
+from ....weights.weight import Weight
+from ....weights.weight_set import WeightSet
+
+
+def _overruled_settings(bundle: Bundle) -> list[str]:
+    """Stock builds its model whatever a GGUF or a config.json states. For the families that we know, we can say so."""
+    if bundle.container_format != "gguf" and not bundle.path.with_name("config.json").is_file():
+        return []
+    notices: list[str] = []
+    for candidate in candidates(bundle):
+        try:
+            checkpoint = candidate.open()
+        except TriptychError:  # one that only stock runs
+            continue
+        notices += (checkpoint.for_stock or checkpoint).remarks
+    return notices
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """Only headers have been read."""
+
+    label: str
+    bundles: tuple[Bundle, ...]  # every file that it reads weights from, the model's own first
+    weights: Mapping[str, Weight]
+    vocabularies: Callable[[], dict[str, bytes]]  # by the name of the tensor in which stock looks for one
+    part: str | None = None  # clip_l, clip_g, t5 or llm, for one of several encoders in a file
+    stock_path: Path | None = None  # where stock can read the file itself
+    remarks: tuple[str, ...] = ()
+
+    @property
+    def is_recognised(self) -> bool:
+        return comfy.sd.detect_te_model(self.weights) is not None
+
+    def notices(self) -> list[str]:
+        of_files = [notice for bundle in self.bundles for notice in bundle.notices]
+        return [*of_files, *self.remarks, *_overruled_settings(self.bundles[0])]
+
+    def read(self, weight: Weight) -> torch.Tensor:
+        """One of its weights as a tensor: in its own dtype or, if it is quantised, in float32."""
+        source = WeightSet(self.label, tuple(s for bundle in self.bundles for s in bundle.stamps), {"": weight})
+        with source.files() as files:
+            if weight == Weight(Plain(weight.stored)):
+                return weight.stored.read(files)
+            return Weights(source, files, Numerics()).tensor("").to(weight.format.plain_dtype or torch.float32)

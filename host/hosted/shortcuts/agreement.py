@@ -1,0 +1,50 @@
+"""The check at first use: does a shortcut give the plain pass's numbers in this version of ComfyUI?"""
+
+from collections.abc import Callable
+from typing import Any
+
+import comfy.ops
+import torch
+
+from ....engine.values import tensors_in
+from ....notices import log
+from ..weights.layers import plain_loading
+
+_TOLERANCE = 1e-5
+_verdicts: dict[object, bool] = {}
+
+
+class TinyOperations(comfy.ops.manual_cast):
+    """Stock's layers, with their parameters in place from the start."""
+
+    class Linear(comfy.ops.manual_cast.Linear):
+        _load_from_state_dict = plain_loading
+
+    class Embedding(comfy.ops.manual_cast.Embedding):
+        _load_from_state_dict = plain_loading
+
+
+def with_random_weights(module: torch.nn.Module) -> torch.nn.Module:
+    generator = torch.Generator().manual_seed(0)
+    for parameter in module.parameters():
+        parameter.copy_(torch.randn(parameter.shape, generator=generator) / 4)
+    return module
+
+
+def same(actual: Any, expected: Any) -> bool:
+    pairs = list(zip(tensors_in(actual), tensors_in(expected), strict=True))
+    return bool(pairs) and all(
+        a.shape == b.shape and bool((a - b).abs().max() <= _TOLERANCE * b.abs().max()) for a, b in pairs
+    )
+
+
+def agrees(subject: object, check: Callable[[], bool]) -> bool:
+    """The check's verdict, taken once. A check that cannot even run has failed."""
+    if subject not in _verdicts:
+        try:
+            with torch.random.fork_rng(devices=[]), torch.no_grad():
+                _verdicts[subject] = check()
+        except Exception:
+            log.debug("Triptych: a shortcut does not suit this ComfyUI, and is not taken.", exc_info=True)
+            _verdicts[subject] = False
+    return _verdicts[subject]
