@@ -8,7 +8,11 @@ class TriptychError(Exception):
     """A sentence or two: what was found, where, and what to do."""
 
 
-class PromptError(TriptychError):
+class FinalError(TriptychError):
+    """ComfyUI's own loader would fail too, or give a wrong result. So a hosted encoder does not step down for it."""
+
+
+class PromptError(FinalError):
     """The fault lies in one prompt, so others can still be encoded."""
 
 

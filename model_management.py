@@ -3,7 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,48 +88,62 @@ def cast(weight: torch.Tensor, dtype: torch.dtype | None, storage: torch.dtype |
     return weight.copy_(weight.to(storage)) if rounds(dtype, storage) else weight
 
 
+def is_out_of_ram(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether a device's memory ran out."""
     text = str(error).lower()
     signs = ("out of memory", "alloc_failed", "out_of_device_memory", "not enough gpu video memory")
     return isinstance(error, torch.cuda.OutOfMemoryError) or any(sign in text for sign in signs)
 
 
 def empty_device_cache(device: torch.device) -> None:
-    """torch keeps freed device memory for itself, where other programs cannot use it, until asked."""
+    """Give freed device memory back to the driver. torch keeps it otherwise, where other programs cannot use it."""
     if device.type in ("cuda", "xpu", "mps"):
         with suppress(RuntimeError):  # a device in a state of error
             getattr(torch, device.type).empty_cache()
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    """A caller's autocast would bring fp16 in. It is named only where it is on: for DirectML, that asserts."""
+    """Turn autocast off, if it is on. Naming a device that lacks it, such as DirectML, would assert."""
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    """Other packs and training scripts turn TF32 on, which would put errors of 1e-3 into the cache."""
-    matmul = torch.backends.cuda.matmul
-    setting: tuple[str, object]
-    try:
-        before, setting = matmul.allow_tf32, ("allow_tf32", False)
-    except RuntimeError:  # torch 2.9 added a second setting, and refuses the first once the second is used
-        before, setting = matmul.fp32_precision, ("fp32_precision", "ieee")
-    name, exact = setting
-    if before == exact:
+def _set(owner: Any, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    if before == value:
         yield
         return
-    setattr(matmul, name, exact)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(matmul, name, before)
+        setattr(owner, name, before)
+
+
+@contextmanager
+def exact_arithmetic(device: torch.device) -> Iterator[None]:
+    """Turn off autocast, and TF32 and bf16 inside float32 products. Other packs and training scripts turn those on."""
+    with ExitStack() as stack:
+        stack.enter_context(without_autocast(device))
+        stack.enter_context(without_autocast(CPU))
+        try:
+            stack.enter_context(_set(torch.backends.cuda.matmul, "allow_tf32", False))
+        except RuntimeError:  # torch 2.9 added a second setting, and refuses the first once the second is used
+            stack.enter_context(_set(torch.backends.cuda.matmul, "fp32_precision", "ieee"))
+        on_cpu = getattr(torch.backends.mkldnn, "matmul", None)
+        if getattr(on_cpu, "fp32_precision", None) in ("tf32", "bf16"):
+            stack.enter_context(_set(on_cpu, "fp32_precision", "ieee"))
+        yield
 
 
 def release_freed_memory() -> None:
-    """glibc keeps an encode's freed activations in its heap, hundreds of MiB after a long prompt, until asked."""
+    """Give freed memory back to the system. glibc keeps it otherwise, hundreds of MiB after a long prompt."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))
 

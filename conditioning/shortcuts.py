@@ -1,6 +1,5 @@
 """Raw outputs for an encoder's chunks: exact shortcuts first, then the cache, then one pass for the rest."""
 
-import hashlib
 import time
 from dataclasses import dataclass, replace
 
@@ -8,11 +7,10 @@ import torch
 
 from ..encoders.batch import Job, Outputs, OutputSpec
 from ..engine.cache import CACHE
+from ..engine.hashing import digest
 from ..engine.runtime import Runtime
 from ..model_management import Numerics
 from .bound import BoundEncoder
-
-FORMAT = 2  # raise it whenever the same key would now give other numbers
 
 
 @dataclass(frozen=True)
@@ -59,14 +57,7 @@ def _shortcut(bound: BoundEncoder, job: Job, spec: OutputSpec) -> _Shortcut:
 
 
 def _key(setting: str, *jobs: Job | None) -> str:
-    digest = hashlib.sha256(setting.encode())
-    for job in filter(None, jobs):
-        ids = [token if isinstance(token, int) else None for token in job.tokens]
-        digest.update(repr((ids, job.mask, job.pool, job.shared)).encode())
-        for token in job.tokens:
-            if not isinstance(token, int):
-                digest.update(token.contiguous().numpy().data)
-    return digest.hexdigest()
+    return digest(setting, [(job.tokens, job.mask, job.pool, job.shared) for job in jobs if job])
 
 
 def _restored(shortcut: _Shortcut, output: Outputs, prefix: Outputs | None, zero_padding: bool) -> Outputs:
@@ -90,33 +81,31 @@ def raw_outputs(bound: BoundEncoder, jobs: list[Job], spec: OutputSpec, runtime:
     patches = runtime.patches.get(bound.slot.key, encoder.loras or None)
     patched = "" if patches is None else patches.digest
     cached = runtime.cached and patched is not None
-    setting = repr((FORMAT, encoder.checkpoint.identity, patched, encoder.steering.digest, spec, numerics, device.type))
+    setting = repr((encoder.checkpoint.identity, patched, encoder.steering.digest, spec, numerics, device.type))
 
     shortcuts = [_shortcut(bound, job, spec) for job in jobs]
     keys = [
         (_key(setting, shortcut.prefix) if shortcut.prefix else None, _key(setting, shortcut.prefix, shortcut.job))
         for shortcut in shortcuts
     ]
-    known: dict[str, Outputs] = {}
     wanted: dict[str, Job] = {}
-    for shortcut, (prefix_key, key) in zip(shortcuts, keys, strict=True):
-        past: torch.Tensor | Job | None = None
-        for name, job in ((prefix_key, shortcut.prefix), (key, shortcut.job)):
-            if name is None or job is None:
-                continue
-            if name not in known and name not in wanted:
-                if cached and (found := CACHE.get(name)):
-                    known[name] = found
-                else:
-                    wanted[name] = replace(job, past=past)
-            past = known[name].get("past") if name in known else wanted[name]
     used = device
-    if wanted:
+
+    def compute(known: dict[str, Outputs]) -> tuple[dict[str, Outputs], bool]:
+        nonlocal used
+        for shortcut, (prefix_key, key) in zip(shortcuts, keys, strict=True):
+            past: torch.Tensor | Job | None = None
+            for name, job in ((prefix_key, shortcut.prefix), (key, shortcut.job)):
+                if name is None or job is None:
+                    continue
+                if name not in known and name not in wanted:
+                    wanted[name] = replace(job, past=past)
+                past = known[name].get("past") if name in known else wanted[name]
         outputs, used = encoder.run(list(wanted.values()), spec, device, numerics, runtime, patches)
-        fresh = dict(zip(wanted, outputs, strict=True))
-        if cached and used == device:
-            CACHE.put(fresh)
-        known |= fresh
+        return dict(zip(wanted, outputs, strict=True)), used == device
+
+    names = dict.fromkeys(name for pair in keys for name in pair if name)
+    known = CACHE.fetch_all(names, compute) if cached else compute({})[0]
     results = [
         _restored(shortcut, known[key], known[prefix_key] if prefix_key else None, bound.slot.zero_padding)
         for shortcut, (prefix_key, key) in zip(shortcuts, keys, strict=True)

@@ -1,4 +1,4 @@
-"""Results by key, in RAM and on disk. Each tier has a cap, and evicts the least recently used."""
+"""All that is kept between calls, in RAM and on disk. Each part has a cap, and evicts the least recently used."""
 
 import hashlib
 import math
@@ -6,16 +6,19 @@ import os
 import re
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..atomic import UNFINISHED, write_bytes
+from ..atomic import UNFINISHED, replacing
 from ..errors import TriptychError, missing_package, quoted
 from ..notices import notify
+from .shelf import Shelf
 
+Entries = dict[str, Any]
+ROWS_CAP = 512 << 20
+_CODE = ("conditioning", "configs", "encoders", "engine", "host", "sliders", "tokenizers", "weights")
 _ENTRY = re.compile(r"[0-9a-f]{64}\.entry")
 _ABANDONED_AFTER = 600  # seconds, for what a killed writer left
 # Listing a large folder takes seconds, so its size is kept as the length of this file, one byte for each unit.
@@ -94,8 +97,8 @@ def shrink_disk(place: Path, cap: int) -> int:
     return freed
 
 
-def _checksum(key: str, payload: bytes) -> bytes:
-    digest = hashlib.sha256(key.encode())
+def _checksum(path: Path, payload: bytes) -> bytes:
+    digest = hashlib.sha256(path.name.encode())
     digest.update(payload)
     return digest.digest()
 
@@ -105,37 +108,57 @@ def _touch(path: Path) -> None:
         os.utime(path, ns=(time.time_ns(),) * 2)
 
 
+def _own_code() -> str:
+    """A hash of the code that computes results, so that an update never gets those of the version before it."""
+    package, hasher = Path(__file__).parent.parent, hashlib.sha256()
+    for path in sorted([*package.glob("*.py"), *(path for name in _CODE for path in (package / name).rglob("*.py"))]):
+        hasher.update(path.read_bytes())
+    return hasher.hexdigest()
+
+
+OWN_CODE = _own_code()  # at import, so that it describes the code that runs and not a later update
+
+
+def _path_of(key: str, place: Path) -> Path:
+    return place / f"{hashlib.sha256((OWN_CODE + key).encode()).hexdigest()}.entry"
+
+
+def _make_private(place: Path) -> None:
+    """Entries hold prompts' token ids and generated text. A folder that holds other things keeps its own rights."""
+    with suppress(OSError):
+        place.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if place.stat().st_mode & 0o077:
+            ours = [path for _, _, path in disk_files(place)]
+            for path in ours:
+                path.chmod(0o600)
+            if set(place.iterdir()) <= {*ours, place / _TALLY}:
+                place.chmod(0o700)
+
+
 class Cache:
-    """It takes what values.py describes. An entry on disk is a checksum of its key and payload, then the payload.
+    """It takes what values.py describes. An entry on disk is a checksum of its name and payload, then the payload.
 
     values.py is imported where it is used, so that `triptych cache` starts without torch.
     """
 
     def __init__(self) -> None:
-        self._ram: OrderedDict[str, tuple[Any, int]] = OrderedDict()  # each value with its size
-        self._held = 0
+        self._results = Shelf(ram_cap)
+        self.rows = Shelf(lambda: ROWS_CAP)  # recent prompts' keys and values, which never go to disk
         self._lock = threading.Lock()
+        self._private: set[Path] = set()
         self._unwritable: set[Path] = set()
         self._shrinking: dict[Path, threading.Thread] = {}
 
     def forget(self) -> None:
-        """Empty the RAM tier."""
-        with self._lock:
-            self._ram.clear()
-            self._held = 0
+        """Empty all that is kept in RAM."""
+        self._results.clear()
+        self.rows.clear()
 
     def _remember(self, key: str, value: Any) -> None:
         """The value becomes the cache's own."""
         from .values import tensors_in
 
-        cap, size = ram_cap(), sum(tensor.nbytes for tensor in tensors_in(value)) or 1
-        with self._lock:
-            if key not in self._ram and size <= cap:
-                self._ram[key] = value, size
-                self._held += size
-            while self._held > cap:
-                _, (_, freed) = self._ram.popitem(last=False)
-                self._held -= freed
+        self._results.put(key, value, sum(tensor.nbytes for tensor in tensors_in(value)) or 1)
 
     def _read(self, key: str, path: Path) -> Any:
         from .values import from_bytes
@@ -145,7 +168,7 @@ class Cache:
                 checksum, payload = file.read(32), file.read()
         except OSError:
             return None
-        if checksum != _checksum(key, payload):
+        if checksum != _checksum(path, payload):
             return None  # damaged; the fresh result will replace it
         value = from_bytes(payload)
         self._remember(key, value)
@@ -155,19 +178,16 @@ class Cache:
         """A copy, which the caller may edit, or None."""
         from .values import own_copy
 
-        with self._lock:
-            value, _ = self._ram.get(key, (None, 0))
-            if value is not None:
-                self._ram.move_to_end(key)
+        value = self._results.get(key)
         if (place := folder()) is not None:
             if value is None:
-                value = self._read(key, place / f"{key}.entry")
+                value = self._read(key, _path_of(key, place))
             if value is not None:
-                _touch(place / f"{key}.entry")
+                _touch(_path_of(key, place))
         return own_copy(value)
 
     def put(self, entries: Mapping[str, Any]) -> None:
-        """A value that holds other kinds of object is left out."""
+        """Keep copies of the values. One that holds other kinds of object is left out."""
         from .values import is_storable, own_copy, to_bytes
 
         entries = {key: own_copy(value) for key, value in entries.items() if is_storable(value)}
@@ -175,11 +195,16 @@ class Cache:
             self._remember(key, value)
         if (place := folder()) is None:
             return
+        if place not in self._private or not place.is_dir():
+            self._private.add(place)
+            _make_private(place)
         cap, written = disk_cap(), 0
         try:
             for key, value in entries.items():
                 if len(payload := to_bytes(value)) < cap:
-                    write_bytes(path := place / f"{key}.entry", _checksum(key, payload) + payload)
+                    with replacing(path := _path_of(key, place)) as temporary:
+                        temporary.touch(mode=0o600)
+                        temporary.write_bytes(_checksum(path, payload) + payload)
                     _touch(path)
                     written += len(payload)
         except TriptychError as error:
@@ -190,6 +215,27 @@ class Cache:
                 notify(f"The cache in {place} cannot be written ({reason}). Set TRIPTYCH_CACHE_DIR to move it.")
         if place not in self._unwritable or written:
             self._keep_within(place, cap, written)
+
+    def fetch_all(self, keys: Collection[str], compute: Callable[[Entries], tuple[Entries, bool]]) -> Entries:
+        """The value of each key. `compute` gets the known ones, and gives the rest and whether they may be kept."""
+        known = {key: value for key in keys if (value := self.get(key)) is not None}
+        if known.keys() >= set(keys):
+            return known
+        fresh, may_keep = compute(known)
+        if may_keep:
+            self.put(fresh)
+        return known | fresh
+
+    def fetch(self, key: str | None, compute: Callable[[], tuple[Any, bool]]) -> Any:
+        """`fetch_all` for one value. With no key it is computed, and not kept."""
+        if key is None:
+            return compute()[0]
+
+        def compute_one(known: Entries) -> tuple[Entries, bool]:
+            value, may_keep = compute()
+            return {key: value}, may_keep
+
+        return self.fetch_all([key], compute_one)[key]
 
     def _keep_within(self, place: Path, cap: int, written: int) -> None:
         if _tally(place, written) <= cap:

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from ..errors import quoted
-from ..model_management import CPU, empty_device_cache, is_out_of_memory, without_tf32
+from ..model_management import CPU, empty_device_cache, is_out_of_memory
 from ..notices import notify
 from ..weights.weight_set import WeightSet
 from . import selfcheck
@@ -138,14 +138,13 @@ def place(
         kept = None
         try:
             _clear_space(resident, working, memory)
-            with without_tf32():
-                route = selfcheck.route(source, device, compute, memory.may_pin())
-                if route is None:
-                    break
-                if first_try and not resident.active and memory.may_reside(resident.size, working, device):
-                    memory.keep(resident)
-                kept = resident if resident.active else None
-                return _run_on(device, kept, route, run), device
+            route = selfcheck.route(source, device, compute, memory.may_pin())
+            if route is None:
+                break
+            if first_try and not resident.active and memory.may_reside(resident.size, working, device):
+                memory.keep(resident)
+            kept = resident if resident.active else None
+            return _run_on(device, kept, route, run), device
         except NotImplementedError as error:
             notify(f"{device} cannot do a step that {label} needs ({quoted(error, 120)}), so it runs on the CPU.")
             break

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import torch
 
-from ..model_management import CPU, without_tf32
+from ..model_management import CPU, exact_arithmetic
 from .transfer import LANES, Feed
 
 _SECONDS = 0.3
@@ -42,5 +42,5 @@ def matrix_rate(device: torch.device) -> float:
     side = 1024 if device.type == "cpu" else 4096
     square = torch.randn(side, side, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device=CPU)
     square = square.to(device)
-    with without_tf32():
+    with exact_arithmetic(device):
         return 2 * side**3 / _shortest(lambda: (square @ square)[0, 0].item()) / 1e9

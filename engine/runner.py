@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..errors import TriptychError
-from ..model_management import Numerics, without_autocast
+from ..model_management import Numerics, exact_arithmetic
 from ..weights.weight_set import WeightSet
 from .linear import Patches, Weights
 from .placement import Memory, place, planned_memory, release
@@ -56,7 +56,7 @@ class Runner:
         """
 
         def attempt(feed: Feed) -> Result:
-            with torch.no_grad(), without_autocast(feed.device), self.source.files() as files:
+            with torch.no_grad(), exact_arithmetic(feed.device), self.source.files() as files:
                 weights = Weights(self.source, files, numerics, patches, feed)
                 result = own_copy(function(weights))
             self.check_finite(weights.watched, result, altered or patches is not None)

@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..errors import TriptychError, quoted
-from ..model_management import CPU, dtype_name, is_out_of_memory, without_autocast, without_tf32
+from ..model_management import CPU, dtype_name, exact_arithmetic, is_out_of_memory
 from ..notices import notify
 from ..weights.mapping import Files
 from ..weights.quant.derived import Derived
@@ -44,7 +44,7 @@ def _fault(device: torch.device, name: str, probe: Callable[[], str | None]) -> 
     known = _verdicts.setdefault(device, {})
     if name not in known:
         try:
-            with torch.no_grad(), without_tf32(), without_autocast(device), without_autocast(CPU):
+            with torch.no_grad(), exact_arithmetic(device):
                 known[name] = probe()
         except TriptychError:
             raise

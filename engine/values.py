@@ -10,15 +10,18 @@ _SIMPLE = (type(None), bool, int, float, str)
 _STRUCTURE = "structure"
 
 
-def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    """The same structure, with each tensor changed. Anything else stays as it is."""
-    if isinstance(value, torch.Tensor):
-        return change(value)
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """The same tuples, lists and dicts, made anew, with everything else in them changed."""
     if type(value) in (tuple, list):
-        return type(value)(map_tensors(item, change) for item in value)
+        return type(value)([map_leaves(item, change) for item in value])
     if type(value) is dict:
-        return {name: map_tensors(item, change) for name, item in value.items()}
-    return value
+        return {name: map_leaves(item, change) for name, item in value.items()}
+    return change(value)
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """`map_leaves` that changes only the tensors."""
+    return map_leaves(value, lambda leaf: change(leaf) if isinstance(leaf, torch.Tensor) else leaf)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -81,7 +84,7 @@ def from_bytes(data: bytes) -> Any:
 
 
 def all_finite(tensor: torch.Tensor) -> bool:
-    """On the CPU, the two extremes tell it ten times sooner than a test of each element. A NaN becomes both."""
+    """Whether it has no NaN and no infinity. On the CPU its two extremes tell that ten times sooner than all of it."""
     if tensor.is_cpu and tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel():
         tensor = torch.stack([tensor.amin(), tensor.amax()])
     return bool(tensor.isfinite().all())

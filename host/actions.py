@@ -5,9 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..conditioning import pipeline, slots, view
-from ..conditioning.prompts import Controls
-from ..conditioning.result import Conditioning
+from ..conditioning import pipeline, slots
 from ..encoders.compare.measuring import conversion_cost
 from ..encoders.encoder import Encoder, load
 from ..encoders.loading.vocabularies import vocabulary_identity
@@ -16,8 +14,6 @@ from ..model_management import dtype_name
 from ..notices import gathering
 from ..sliders import making
 from . import fitting, folders, messages, saved
-from .hosted import any_clip
-from .native.clip import TriptychCLIP
 from .running import host_runtime, progress
 
 Shown = dict[str, Any]
@@ -34,7 +30,7 @@ FORMATS = {
 }
 
 
-def _as_text(lines: list[str], notices: list[str]) -> str:
+def as_text(lines: list[str], notices: list[str]) -> str:
     return "\n".join([*lines, *(f"Notice: {notice}" for notice in notices)])
 
 
@@ -43,11 +39,11 @@ def shown(lines: Iterable[str], *result: object, notices: Iterable[str] = ()) ->
     lines, notices = list(lines), list(notices)
     messages.show_report(lines)
     messages.show_on_node(notices)
-    return {"ui": {"text": [_as_text(lines, notices)]}, "result": result}
+    return {"ui": {"text": [as_text(lines, notices)]}, "result": result}
 
 
 def or_changed(identity: Callable[[], object]) -> object:
-    """For IS_CHANGED. NaN never equals the last value, so the node runs and raises where the user sees it."""
+    """The identity as text, for IS_CHANGED. If it fails, NaN: the node then runs, and raises where the user sees it."""
     try:
         with gathering(logged=False):
             return str(identity())
@@ -70,7 +66,7 @@ def _identity(encoder: Encoder) -> tuple[object, ...]:
 
 
 def encoder_identity(name: str | None, part: str | None, model: str | None) -> object:
-    """A linked input arrives as None."""
+    """IS_CHANGED for a loader. A linked input arrives as None."""
     return or_changed(lambda: _identity(_opened(name or "", part, model)))
 
 
@@ -90,7 +86,7 @@ def _template(template: str) -> str | None:
 
 
 def combine_identity(template: str | None) -> object:
-    """The template may name a file. A linked one arrives as None."""
+    """IS_CHANGED for a CLIP: the embeddings, and the template's file. A linked template arrives as None."""
     return or_changed(lambda: (folders.embeddings_identity(), _template(template or "")))
 
 
@@ -104,6 +100,8 @@ def combine(
     max_length: int = 0,
 ) -> Shown:
     """`encoders` goes by socket, and `sockets` names the node's socket for each part."""
+    from .native.clip import new_clip  # here, so that a change in ComfyUI's internals cannot keep the pack from loading
+
     connected = {socket: encoder for socket, encoder in encoders.items() if encoder is not None}
     fitting.check_sockets(connected, sockets)
     combined = pipeline.combine(
@@ -117,37 +115,7 @@ def combine(
     )
     names = ", ".join(bound.encoder.name for bound in combined.encoders.values())
     notices = [] if connected else ["No encoder is connected, so no prompt is read. Connect a Triptych loader."]
-    return shown([f"{target}: {names or 'no encoder'}"], TriptychCLIP(combined), notices=notices)
-
-
-def _encode_native(clip: TriptychCLIP, text: str, controls: Controls) -> tuple[Any, list[str], list[str]]:
-    results: list[Conditioning] = []
-    clip.cond_stage_model.listener = results.append
-    try:
-        conditioning = clip.encode_from_tokens_scheduled(clip.tokenize(text, triptych_controls=controls))
-    finally:
-        clip.cond_stage_model.listener = None
-    usage = [line for result in results for line in result.usage]
-    return conditioning, usage, [notice for result in results for notice in result.notices]
-
-
-def encode(clip: Any, text: str, controls: Controls) -> Shown:
-    encoding = _encode_native if isinstance(clip, TriptychCLIP) else any_clip.encode
-    conditioning, usage, notices = encoding(clip, text, controls)
-    usage, notices = list(dict.fromkeys(usage)), list(dict.fromkeys(notices))  # scheduled hooks encode several times
-    return shown(usage, conditioning, _as_text(usage, notices), notices=notices)
-
-
-def inspect(clip: Any, text: str, syntax: str) -> Shown:
-    controls = Controls(syntax)
-    if isinstance(clip, TriptychCLIP):
-        combined = clip.cond_stage_model.pipeline
-        tokens = view.token_view(combined.encoders, combined.read(text, controls, clip.tokenizer_options))
-    else:
-        tokens = any_clip.token_view(clip, text, syntax)
-    messages.show_on_node(tokens["notices"])
-    messages.show_tokens(tokens["encoders"])
-    return {"ui": {"triptych_tokens": [tokens]}, "result": (view.as_text(tokens),)}
+    return shown([f"{target}: {names or 'no encoder'}"], new_clip(combined), notices=notices)
 
 
 def make_slider(encoder: Encoder, toward: str, away: str, name: str, overwrite: bool) -> Shown:
@@ -161,7 +129,7 @@ def made_slider_identity(name: str | None) -> object:
 
 
 def slider_identity(is_linked: bool) -> object:
-    """Any file may be meant by a selection or be a set's correction. A linked slider is Make Slider's to watch."""
+    """IS_CHANGED for Apply Slider: all slider files, since a selection may mean any. Make Slider watches its own."""
     return "" if is_linked else folders.contents_identity(folders.SLIDERS)
 
 

@@ -1,6 +1,5 @@
 """ComfyUI's model folders: the names that the nodes offer, and the paths behind them."""
 
-import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from pathlib import Path, PureWindowsPath
 
 import folder_paths
 
+from ..engine.hashing import digest
 from ..errors import TriptychError, quoted
 from ..walking import file_times
 from ..weights.sources import is_shard_index, is_weight_file
@@ -18,7 +18,7 @@ _OTHERS = ("checkpoints", "diffusers")
 
 
 def roots(kind: str) -> list[Path]:
-    """extra_model_paths.yaml is honoured, also for a kind that ComfyUI itself does not know."""
+    """The folders of this kind, with those in extra_model_paths.yaml, also for a kind that ComfyUI does not know."""
     listed = folder_paths.folder_names_and_paths.get(kind, ([],))[0]
     return list(dict.fromkeys(map(Path, [*listed, os.path.join(folder_paths.models_dir, kind)])))
 
@@ -46,7 +46,7 @@ def slider_names() -> list[str]:
 
 
 def _relative(name: str) -> Path:
-    """A workflow saved on Windows has backslashes."""
+    """The name as a path inside a folder. A workflow saved on Windows has backslashes."""
     path = PureWindowsPath(name)
     if path.anchor or ".." in path.parts or not path.parts or any(mark in name for mark in "\0:"):
         raise TriptychError(f"{quoted(name)} is not a name inside the folder. Choose or type a plain file name.")
@@ -81,7 +81,7 @@ def new_slider(name: str) -> Path:
 
 
 def _saved_encoders() -> Path:
-    """ComfyUI counts output/clip among its text-encoder folders."""
+    """output/clip, which ComfyUI counts among its text-encoder folders."""
     return Path(folder_paths.get_output_directory(), "clip")
 
 
@@ -98,7 +98,7 @@ def saved_as(destination: Path) -> list[Path]:
 
 
 def check_name_is_free(destination: Path) -> None:
-    """The loaders know a file by its name alone, and would go on opening another folder's file of that name."""
+    """Refuse a name that another folder has: the loaders know a file by its name alone, and would open that one."""
     relative = destination.relative_to(_saved_encoders())
     for root in roots(ENCODERS):
         if root.resolve() != _saved_encoders().resolve() and (taken := saved_as(root / relative)):
@@ -113,11 +113,16 @@ def contents_identity(kind: str) -> str:
     paths = [
         root / place / name for root in roots(kind) for place, names in files_under(root).items() for name in names
     ]
-    return hashlib.sha256(ascii([(str(path), file_times(path)) for path in paths]).encode()).hexdigest()
+    return digest([(str(path), file_times(path)) for path in paths])
+
+
+def loadable_identity() -> list[str]:
+    """`contents_identity` of the folders that stock's text-encoder loaders read."""
+    return [contents_identity(kind) for kind in (ENCODERS, "checkpoints")]
 
 
 def embeddings_identity() -> str:
-    """For the node that makes a CLIP. Stock's encode nodes would not notice that an embedding has changed."""
+    """`contents_identity` of the embeddings, for the node that makes a CLIP: stock's encode nodes ignore them."""
     return contents_identity("embeddings")
 
 

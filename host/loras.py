@@ -1,29 +1,33 @@
 """A notice for a LoRA whose text-encoder keys change nothing. It stays with the CLIP, so a cache hit gives it too."""
 
-import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import comfy.lora
+import folder_paths
 import torch
 
-from ..errors import quoted
+from ..errors import TriptychError, quoted
+from ..weights.bundle import open_bundles
+from .messages import running_node
 
 _ATTACHMENT = "triptych_lora_notices"
 _TEXT_ENCODER_KEY = re.compile(r"lora_(prior_)?te\d?_|text_encoder|te\d?\.")
 
 
-def _file_being_loaded() -> tuple[Mapping[str, Any], str | None]:
-    """The LoRA's tensors and name, from ComfyUI's loading code above us: it passes on only the keys that matched."""
-    tensors, frame = {}, inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "load_lora_for_models":
-            tensors = frame.f_locals.get("lora", {})
-        elif frame.f_code.co_name == "load_lora":
-            return tensors, frame.f_locals.get("lora_name")
-        frame = frame.f_back
-    return tensors, None
+def _file_being_loaded() -> tuple[Collection[str], str | None]:
+    """The keys and name of the LoRA, if the running node names exactly one. ComfyUI passes on only matching keys."""
+    names = [value for value in running_node().get("inputs", {}).values() if isinstance(value, str)]
+    paths = {name: path for name in names if len(name) < 260 and (path := folder_paths.get_full_path("loras", name))}
+    if len(paths) != 1:
+        return (), None
+    ((name, path),) = paths.items()
+    try:
+        return open_bundles(Path(path))[0].tensors.keys(), name
+    except TriptychError:
+        return (), name
 
 
 def _changes(patch: Any, key: str, shape: torch.Size) -> bool:
@@ -36,21 +40,21 @@ def _changes(patch: Any, key: str, shape: torch.Size) -> bool:
 
 
 def _is_lora(key: Any, patch: Any) -> bool:
-    """A merge adds lists. A key that is no text stands for a slice of a weight."""
+    """Whether it is neither a merge's list, nor for a slice of a weight, whose key is no text."""
     return isinstance(key, str) and not isinstance(patch, list)
 
 
 def note_lora(patcher: Any, patches: Mapping[Any, Any], accepted: list[Any], strength: float) -> None:
-    """Call it from a CLIP's add_patches, with the keys that the patcher accepted."""
+    """Attach the notice to the patcher, if these patches earn one. `accepted` are the keys that it took."""
     if strength == 0 or not all(_is_lora(key, patches[key]) for key in accepted):
         return
-    tensors, name = _file_being_loaded()
+    weights = patcher.model.state_dict() if accepted else {}
+    if any(_changes(patches[key], key, weights[key].shape) for key in accepted):
+        return
+    keys, name = _file_being_loaded()
     if accepted:
-        weights = patcher.model.state_dict()
-        if any(_changes(patches[key], key, weights[key].shape) for key in accepted):
-            return
         cause = "is empty, or was made for an encoder of another size"
-    elif any(_TEXT_ENCODER_KEY.match(key) for key in tensors):
+    elif any(_TEXT_ENCODER_KEY.match(key) for key in keys):
         cause = "was made for an encoder that is not loaded here"
     else:
         return

@@ -1,4 +1,4 @@
-"""Sharing a GPU with ComfyUI: weights that stay there are registered, so that it can unload them at any time."""
+"""Sharing memory with ComfyUI: weights that stay on a GPU are registered, so that it can unload them at any time."""
 
 import weakref
 from typing import Any
@@ -8,9 +8,11 @@ import torch
 from comfy.cli_args import args
 from comfy.model_patcher import ModelPatcher
 
+from ..engine.cache import CACHE
 from ..engine.placement import Memory
 from ..engine.transfer import Resident
-from ..model_management import CPU
+from ..model_management import CPU, release_freed_memory
+from .messages import prompt_server
 
 _RAM_HEADROOM = 2 << 30  # the least that ComfyUI leaves free when it pins
 
@@ -109,3 +111,16 @@ class HostMemory(Memory):
         if resident.registration is None:
             resident.registration = ResidentPatcher(TriptychWeights(resident), resident.device, CPU)
         management.load_models_gpu([resident.registration], force_full_load=True)
+
+
+def follow_free_memory() -> None:
+    """Empty the cache's RAM whenever ComfyUI is asked to free its own. Call it once, while ComfyUI loads the pack."""
+
+    async def answered(request: Any, response: Any) -> None:
+        is_free = request.method == "POST" and request.path in ("/free", "/api/free") and response.status == 200
+        if is_free and (await request.json()).get("free_memory"):
+            CACHE.forget()
+            release_freed_memory()
+
+    if server := prompt_server():
+        server.app.on_response_prepare.append(answered)

@@ -4,18 +4,15 @@ ComfyUI reuses a node's result whenever its inputs, and those of every node befo
 under another id, in another workflow. So a message is filed under those inputs, and is found whenever its result is.
 """
 
-import hashlib
 import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from comfy_execution.graph_utils import is_link
-from comfy_execution.progress import get_progress_state
-from comfy_execution.utils import get_executing_context
+from ..engine.hashing import digest
 
 EVENT = "triptych.messages"
 ROUTE = "/triptych/messages/{run}"
@@ -38,44 +35,75 @@ class _Message:
 _lock = threading.Lock()  # nodes write from the executor's thread, and the page reads from the server's
 _messages: OrderedDict[str, _Message] = OrderedDict()  # by signature, the longest unused first
 _graphs: OrderedDict[str, Graph] = OrderedDict()  # of the latest runs
+_fingerprints: dict[str, dict[str, object]] = {}  # by run and node: what the switch adds to ComfyUI's IS_CHANGED
 
 
-def _server() -> Any:
+def prompt_server() -> Any:
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
+def _progress() -> Any:
+    return sys.modules["comfy_execution.progress"].get_progress_state()
+
+
+def running_context() -> Any:
+    """ComfyUI's ids of the run and the node that are being executed. None if there is none, or it does not tell."""
+    with suppress(KeyError, AttributeError):
+        context = sys.modules["comfy_execution.utils"].get_executing_context()
+        if context is not None and _progress().dynprompt.has_node(context.node_id):
+            return context
+    return None
+
+
+def running_node() -> Mapping[str, Any]:
+    """The class_type and inputs of the node that is being executed, or nothing."""
+    context = running_context()
+    return {} if context is None else _progress().dynprompt.get_node(context.node_id)
+
+
+def note_fingerprint(run: str, node_id: str, fingerprint: object) -> None:
+    """Tell a node's messages apart by this too, as ComfyUI's cache does its results."""
+    with _lock:
+        _fingerprints.setdefault(run, {})[node_id] = fingerprint
+        if len(_fingerprints) > MAX_RUNS:
+            del _fingerprints[next(iter(_fingerprints))]
+
+
 def _signature(graph: Graph, node_id: str, known: dict[str, str]) -> str:
-    """Equal for two nodes whose results ComfyUI's cache takes for the same. It counts as a use of their message."""
+    """A hash that is equal for two nodes whose results ComfyUI takes for the same. It marks their message as used."""
     if node_id not in known:
         known[node_id] = ""  # ends a loop among nodes that never run
         node = graph.get(node_id, {})
-        content = [node.get("class_type"), node.get("is_changed")]
+        content = [node.get("class_type"), node.get("is_changed"), node.get("fingerprint")]
         for name, value in sorted(node.get("inputs", {}).items()):
-            content.append((name, _signature(graph, value[0], known), value[1]) if is_link(value) else (name, value))
-        known[node_id] = hashlib.sha256(ascii(content).encode()).hexdigest()
+            is_link = isinstance(value, list) and len(value) == 2 and isinstance(value[0], str) and value[0] in graph
+            content.append((name, _signature(graph, value[0], known), value[1]) if is_link else (name, value))
+        known[node_id] = digest(ascii(content))
         if known[node_id] in _messages:
             _messages.move_to_end(known[node_id])
     return known[node_id]
 
 
 def _note_the_current_run() -> None:
-    """Only the executor's own copy of a graph holds the values of IS_CHANGED; the history's does not."""
-    state = get_progress_state()
-    _graphs[state.prompt_id] = state.dynprompt.get_original_prompt()
+    """Keep the executor's copy of the graph, which alone holds the values of IS_CHANGED."""
+    state = _progress()
+    graph, fingerprints = state.dynprompt.get_original_prompt(), _fingerprints.get(state.prompt_id, {})
+    marked = {name: {**graph[name], "fingerprint": fingerprints[name]} for name in fingerprints if name in graph}
+    _graphs[state.prompt_id] = {**graph, **marked}
     while len(_graphs) > MAX_RUNS:
         _graphs.popitem(last=False)
 
 
 @contextmanager
 def _running_nodes_message() -> Iterator[_Message]:
-    """A node's first call in a run starts its message anew. Outside a server's run there is nobody to tell."""
-    context, server = get_executing_context(), _server()
+    """Yield the running node's message, which is new at its first use in a run. With no server it goes nowhere."""
+    context, server = running_context(), prompt_server()
     if context is None or server is None:
         yield _Message("")
         return
     with _lock:
         _note_the_current_run()
-        visible = get_progress_state().dynprompt.get_real_node_id(context.node_id)  # nodes can expand into others
+        visible = _progress().dynprompt.get_real_node_id(context.node_id)  # nodes can expand into others
         key = _signature(_graphs.get(context.prompt_id, {}), visible, {})
         if key not in _messages or _messages[key].run != context.prompt_id:
             _messages[key] = _Message(context.prompt_id)
@@ -122,8 +150,8 @@ def _errors(entry: Mapping[str, Any]) -> dict[str, str]:
 
 def messages_of(run: str) -> dict[str, Any]:
     """The messages of a run that has started, by node id."""
-    is_over = get_progress_state().prompt_id != run  # for a run that was cleared from the history
-    entry = _server().prompt_queue.get_history(prompt_id=run).get(run, {})
+    is_over = _progress().prompt_id != run  # for a run that was cleared from the history
+    entry = prompt_server().prompt_queue.get_history(prompt_id=run).get(run, {})
     nodes: dict[str, Any] = {}
     with _lock:
         _note_the_current_run()
@@ -139,7 +167,7 @@ def messages_of(run: str) -> dict[str, Any]:
 
 def serve_messages() -> None:
     """Add the route that the page asks. Call it once, while ComfyUI loads the pack."""
-    if server := _server():
+    if server := prompt_server():
         from aiohttp import web
 
         async def answer(request: web.Request) -> web.Response:

@@ -1,8 +1,8 @@
 """LoRAs, merges and hooks: applied by ComfyUI's own code as each weight is fetched, and known by their content."""
 
-import hashlib
+import copy
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,42 +13,33 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..errors import TriptychError
+from ..engine.hashing import NoIdentity, digest, tensor_bytes
+from ..engine.values import map_leaves, map_tensors
+from ..errors import FinalError
 
 PatchLists = Mapping[str, list[Any]]  # by the host's key: (strength, patch, strength of the model, offset, function)
 
 _digests = WeakIdKeyDictionary()
 
 
-class _NoIdentity(Exception):
-    pass
-
-
 def _tensor_digest(tensor: torch.Tensor) -> str:
-    """A LoRA's tensors are views of its mapped file, and change when another file is copied over it.
-
-    So the hash is kept only while a checksum, which is far quicker, stays the same.
-    """
-    data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    """The tensor's hash. It is taken again only when a checksum, which is far quicker, shows a change."""
+    data = tensor_bytes(tensor)
     whole = len(data) - len(data) % 8
     checksum = int(data[:whole].view(np.uint64).sum()), data[whole:].tobytes()
     if _digests.get(tensor, (None,))[0] != checksum:
-        _digests[tensor] = checksum, f"{tensor.dtype}{list(tensor.shape)}{hashlib.sha256(data.data).hexdigest()}"
+        _digests[tensor] = checksum, digest(tensor)
     return _digests[tensor][1]
 
 
-def _content(value: Any) -> object:
-    if value is None or isinstance(value, (bool, int, float, str)):
-        return value
-    if type(value) in (torch.Tensor, torch.nn.Parameter):
-        return _tensor_digest(value)
-    if isinstance(value, (tuple, list)):  # a merge's list holds a function, and ends below
-        return [_content(item) for item in value]
-    if isinstance(value, dict):
-        return [(key, _content(item)) for key, item in sorted(value.items())]
-    if type(value).__module__.startswith("comfy.weight_adapter.") and hasattr(value, "weights"):
-        return type(value).__name__, _content(value.weights)
-    raise _NoIdentity
+def _content(leaf: Any) -> object:
+    if isinstance(leaf, torch.Tensor):
+        if type(leaf) not in (torch.Tensor, torch.nn.Parameter):
+            raise NoIdentity
+        return _tensor_digest(leaf)
+    if type(leaf).__module__.startswith("comfy.weight_adapter.") and hasattr(leaf, "weights"):
+        return type(leaf).__name__, map_leaves(leaf.weights, _content)
+    return leaf
 
 
 @dataclass(frozen=True)
@@ -57,20 +48,23 @@ class HostPatches:
     ordinary: PatchLists
     hooks: PatchLists
 
-    def _content_of(self, key: str) -> object:
-        return _content([self.ordinary.get(key), self.hooks.get(key)])
+    def _content_of(self, key: str) -> str:
+        patches = [*self.ordinary.get(key, ()), *self.hooks.get(key, ())]
+        if any(isinstance(patch[1], list) for patch in patches):  # a merge holds a whole model
+            raise NoIdentity
+        return digest(map_leaves([self.ordinary.get(key), self.hooks.get(key)], _content))
 
     @cached_property
-    def _contents(self) -> dict[str, object] | None:
+    def _contents(self) -> dict[str, str] | None:
         try:
             return {key: self._content_of(key) for key in sorted({*self.ordinary, *self.hooks})}
-        except _NoIdentity:
+        except NoIdentity:
             return None
 
     @cached_property
     def digest(self) -> str | None:
-        """patches_uuid will not do: it is random, and ignores hooks' strength."""
-        return None if self._contents is None else hashlib.sha256(repr(self._contents).encode()).hexdigest()
+        """A hash of their content. ComfyUI's patches_uuid is random, and ignores hooks' strength."""
+        return None if self._contents is None else digest(self._contents)
 
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.ordinary or self.prefix + name in self.hooks
@@ -85,7 +79,7 @@ class HostPatches:
                 weight.copy_(comfy.float.stochastic_rounding(weight, storage, seed=zlib.crc32(key.encode())))
         # The result is cached under the digest, which was taken before the encode began.
         if self._contents is not None and self._contents.get(key) not in (None, self._content_of(key)):
-            raise TriptychError("A LoRA's file changed while the prompt was being encoded. Run the workflow again.")
+            raise FinalError("A LoRA's file changed while the prompt was being encoded. Run the workflow again.")
         return weight
 
 
@@ -94,28 +88,21 @@ def patches_for(prefix: str, ordinary: PatchLists, hooks: PatchLists) -> HostPat
     return HostPatches(prefix, *own) if any(own) else None
 
 
-class LazyWeight(torch.Tensor):
-    """A weight that is read whenever something computes with it, so that a merge holds no copy of the model."""
+def _copied(patch: Any) -> Any:
+    if hasattr(patch, "weights"):
+        patch = copy.copy(patch)
+        patch.weights = map_tensors(patch.weights, torch.Tensor.clone)
+        return patch
+    return patch if isinstance(patch, list) else map_tensors(patch, torch.Tensor.clone)  # a list is a merge's
 
-    read: Callable[[], torch.Tensor]
-    _DESCRIPTIONS = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "nelement", "element_size", "nbytes")
 
-    @staticmethod
-    def of(shape: tuple[int, ...], dtype: torch.dtype, read: Callable[[], torch.Tensor]) -> "LazyWeight":
-        lazy = torch.empty((), dtype=dtype).expand(shape).as_subclass(LazyWeight)
-        lazy.read = read
-        return lazy
+def with_own_tensors(patches: Mapping[Any, Any], keys: Collection[str]) -> dict[Any, Any]:
+    """The patches, with copies of the tensors of those for these keys.
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def real(value: Any) -> Any:
-            if type(value) in (list, tuple):
-                return type(value)(map(real, value))
-            return value.read() if isinstance(value, LazyWeight) else value
-
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name in cls._DESCRIPTIONS:
-            return super().__torch_function__(func, types, args, kwargs or {})
-        if name == "empty_like":  # stock's cast_to makes its target this way, which needs no values
-            return func(torch.empty(args[0].shape, dtype=args[0].dtype), **(kwargs or {}))
-        return func(*real(args), **{key: real(value) for key, value in (kwargs or {}).items()})
+    A LoRA's tensors are views of its mapped file. We read them at every pass, and the process would be killed if a
+    smaller file had been copied over it by then.
+    """
+    return {
+        key: _copied(patch) if (key if isinstance(key, str) else key[0]) in keys else patch
+        for key, patch in patches.items()
+    }

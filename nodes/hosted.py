@@ -4,16 +4,15 @@ from typing import Any
 
 from ..host import actions, fitting, folders
 from ..host.hosted import loading
-from ..host.hosted.request import WEIGHTS
 from ..notices import gathering
 from .inputs import CATEGORY, PRECISION, Inputs, declare, device_choice, encoder_file
 
 _FILES = ("clip_name", "clip_name2", "clip_name3", "clip_name4")
 
 
-def _request(inputs: dict[str, Any]) -> loading.Request:
+def _call(inputs: dict[str, Any]) -> loading.LoaderCall:
     options = (inputs.get(name) or "auto" for name in ("device", "precision", "weights"))
-    return loading.request_for([inputs.get(name) for name in _FILES], inputs.get("type") or "", *options)
+    return loading.call_for([inputs.get(name) for name in _FILES], inputs.get("type") or "", *options)
 
 
 class TriptychLoadCLIP:
@@ -42,7 +41,7 @@ class TriptychLoadCLIP:
                 "device": device_choice(),
                 "precision": PRECISION,
                 "weights": declare(
-                    WEIGHTS,
+                    loading.WEIGHTS,
                     "streamed: read from the file as they are needed, which takes little memory. "
                     "stock: held by ComfyUI. auto: held if that pushes nothing else off the GPU, and else streamed.",
                 ),
@@ -58,9 +57,9 @@ class TriptychLoadCLIP:
 
     @classmethod
     def IS_CHANGED(cls, **inputs: Any) -> object:
-        return actions.or_changed(lambda: (_request(inputs).identity, folders.embeddings_identity()))
+        return actions.or_changed(lambda: loading.identity(_call(inputs)))
 
     def load(self, **inputs: Any) -> actions.Shown:
         with gathering() as notices:
-            clip, lines = loading.load(_request(inputs))
+            clip, lines = loading.load(_call(inputs))
         return actions.shown(lines, clip, notices=notices)

@@ -9,6 +9,13 @@ from ..host import actions, folders
 from .inputs import CATEGORY, CLIP, SYNTAX, TEXT, Inputs, declare
 
 
+def _encoding() -> Any:
+    """The module that does these nodes' work. It leans on ComfyUI's internals, which must not stop the pack loading."""
+    from ..host import encoding
+
+    return encoding
+
+
 class _PromptNode:
     CATEGORY = CATEGORY
 
@@ -49,7 +56,7 @@ class TriptychEncode(_PromptNode):
     ) -> actions.Shown:
         texts = {part: own[f"{part}_text"] for part in PARTS if own.get(f"{part}_text")}
         strengths = {part: own.get(f"{part}_strength", 1.0) for part in PARTS}
-        return actions.encode(clip, text, Controls(syntax, weighting, texts, strengths))
+        return _encoding().encode(clip, text, Controls(syntax, weighting, texts, strengths))
 
 
 class TriptychInspect(_PromptNode):
@@ -66,4 +73,4 @@ class TriptychInspect(_PromptNode):
         return {"required": {"clip": CLIP, "text": TEXT, "syntax": SYNTAX}}
 
     def inspect(self, clip: Any, text: str, syntax: str = "comfy") -> actions.Shown:
-        return actions.inspect(clip, text, syntax)
+        return _encoding().inspect(clip, text, syntax)

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..host.doctor import serve_doctor
 from ..host.hosted import switch
+from ..host.memory import follow_free_memory
 from ..host.messages import serve_messages
 from .compare import TriptychCompare
 from .hosted import TriptychLoadCLIP
@@ -32,4 +33,5 @@ NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: node.TITLE for node in _NODES}
 
 serve_messages()
 serve_doctor()
+follow_free_memory()
 switch.install()

@@ -3,12 +3,14 @@
 import asyncio
 import importlib
 import importlib.util
+import itertools
 import json
 import os
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+_runs = itertools.count()
 # Stock's name for each target's loader type, where it differs or matters.
 _TYPES = {
     "sd15": "stable_diffusion",
@@ -69,13 +71,20 @@ def add_nodes(*paths):
             raise ImportError(f"ComfyUI could not load {path}")
 
 
+def _texts(inputs):
+    return {name: value for name, value in inputs.items() if isinstance(value, str)}
+
+
 def run(node, **inputs):
-    """A node's outputs."""
+    """A node's outputs. As in a server, ComfyUI's executor says meanwhile which node it is running."""
     import nodes
     import torch
+    from comfy_execution import graph, progress, utils
 
     kind = sys.modules["triptych"].NODE_CLASS_MAPPINGS[node] if "Triptych" in node else nodes.NODE_CLASS_MAPPINGS[node]
-    with torch.inference_mode():
+    run_id = f"run {next(_runs)}"
+    progress.reset_progress_state(run_id, graph.DynamicPrompt({"1": {"class_type": node, "inputs": _texts(inputs)}}))
+    with torch.inference_mode(), utils.CurrentNodeContext(run_id, "1"):
         out = kind.execute(**inputs) if hasattr(kind, "define_schema") else getattr(kind(), kind.FUNCTION)(**inputs)
     return out.get("result", ()) if isinstance(out, dict) else getattr(out, "result", out)
 

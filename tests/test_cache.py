@@ -96,7 +96,7 @@ def test_misses_seldom_list_the_folder_and_it_keeps_its_cap(cache_folder, monkey
         assert len(listings) == 1
         put_entries(range(120, 240))
         assert 1 < len(listings) < 12
-    kept = sorted(int(file.stem, 16) for file in cache_folder.glob("*.entry"))
+    kept = [number for number in range(240) if cache.Cache().get(f"{number:064x}") is not None]
     assert kept == list(range(240 - len(kept), 240)) and 7 << 20 < len(kept) * 64_200 <= 8 << 20
     monkeypatch.setenv("TRIPTYCH_CACHE_DISK_MB", "1")
     put_entries([240])

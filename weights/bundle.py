@@ -110,13 +110,18 @@ class Bundle:
         return notes
 
     def _note(self, stem: str) -> dict[str, Any]:
-        """ComfyUI describes a quantised layer in the file's metadata or, failing that, in a tensor beside it."""
+        """ComfyUI's description of a quantised layer: from the file's metadata, or else a tensor beside it."""
+        if stem not in self._listed_notes and f"{stem}.comfy_quant" in self.tensors:
+            self._listed_notes[stem] = self._parsed_note(self.embedded(f"{stem}.comfy_quant"))
         note = self._listed_notes.get(stem)
-        if note is None and f"{stem}.comfy_quant" in self.tensors:
-            note = self._parsed_note(self.embedded(f"{stem}.comfy_quant"))
         if note is None:
             return {}
         return {"format": None, **note} if isinstance(note, dict) else {"format": note}
+
+    def notes(self) -> dict[str, dict[str, Any]]:
+        """The note of each layer that has one."""
+        stems = [key.removesuffix(".weight") for key in self.tensors if key.endswith(".weight")]
+        return {stem: note for stem in stems if (note := self._note(stem))}
 
     def weight(self, key: str) -> Weight:
         """The tensor of this name, in whichever format it is."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 
-from ..errors import TriptychError
+from ..errors import FinalError, TriptychError
 
 SAMPLES, SAMPLE_BYTES = 128, 32  # few enough for a cold hard disk
 
@@ -82,7 +82,7 @@ class Stamp:
         with opened(self.path) as file:
             return self.status, self.digest, status(file)
 
-    def changed(self) -> TriptychError:
-        return TriptychError(
+    def changed(self) -> FinalError:
+        return FinalError(
             f"{self.path.name} changed on disk after it was loaded. Load it again (in ComfyUI, run the workflow again)."
         )

@@ -6,7 +6,7 @@ from math import prod
 
 import torch
 
-from ..errors import TriptychError
+from ..errors import FinalError, TriptychError
 from .mapping import Files
 from .quant.derived import Derived
 from .quant.detection import Unreadable
@@ -45,7 +45,7 @@ class Weight:
             raise TriptychError(self.format.error)
         plain = self.format.plain_dtype
         if plain is not None and not plain.is_floating_point:
-            raise refusal(label, self.stored.dtype)
+            raise FinalError(str(refusal(label, self.stored.dtype)))  # ComfyUI would take the integers for weights
         if self.tail is not None and (plain is None or self.tail[1].dtype != self.stored.dtype):
             raise TriptychError(f"{label} has the two halves of {name} in different formats. Use another file.")
 

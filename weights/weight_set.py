@@ -28,7 +28,7 @@ class WeightSet:
     @property
     def identity(self) -> str:
         """Read it anew for each cache key: a file that was touched since is a miss, though it is no error."""
-        return hashlib.sha256(repr(([stamp.key() for stamp in self.stamps], self.reading)).encode()).hexdigest()
+        return repr(([stamp.key() for stamp in self.stamps], self.reading))
 
     def files(self, mapped: bool = True) -> Files:
         return Files(self.stamps, mapped)

@@ -52,11 +52,11 @@ def _in_comfy_syntax(clip: Any, text: str, syntax: str) -> str:
 
 
 def _tokens(clip: Any, text: str, syntax: str) -> Any:
-    """Through stock's own method, so that the notices are about the text as it was typed."""
+    """The tokens, by stock's own method. The notices are given here, about the text as it was typed."""
     check_prompt(text)
     converted = _in_comfy_syntax(clip, text, syntax)
     check_syntax(clip.tokenizer, converted)
-    tokens = clip.tokenize_quietly(converted) if isinstance(clip, HostedCLIP) else clip.tokenize(converted)
+    tokens = comfy.sd.CLIP.tokenize(clip, converted) if isinstance(clip, HostedCLIP) else clip.tokenize(converted)
     notify(*prompt_notices(clip, text, tokens, folders.embeddings(), syntax))
     return tokens
 
@@ -113,7 +113,7 @@ def _cell(own: Any, pair: Sequence[Any]) -> dict[str, Any]:
 
 
 def _chunk(own: Any, chunk: list[Sequence[Any]]) -> dict[str, Any]:
-    """Where the padding is the end token, as in CLIP-L, the first of them is the end."""
+    """One chunk's cells and padding. Where the padding is the end token, as in CLIP-L, the first is the end."""
     pad = getattr(own, "pad_token", None)
     rows = [row for row, pair in enumerate(chunk) if not (isinstance(pair[0], int) and pair[0] == pad)]
     first, stop = (rows[0], rows[-1] + 1) if rows else (0, 0)
@@ -134,7 +134,7 @@ def _shown(clip: Any, tokens: Any) -> list[dict[str, Any]]:
 
 
 def token_view(clip: Any, text: str, syntax: str) -> dict[str, Any]:
-    """As conditioning/view.py gives it."""
+    """Each encoder's tokens, in the form of conditioning/view.py."""
     _check_is_clip(clip)
     with gathering(logged=False) as notices:
         tokens = _tokens(clip, text, syntax)

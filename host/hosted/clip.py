@@ -1,201 +1,167 @@
-"""The object on the CLIP socket: stock's class, whose model and tokenizer are built only when they are needed."""
+"""The CLIP of Triptych Load CLIP and of the switch: stock's own object around a skeleton, with stock beneath it."""
 
-import copy
-from collections.abc import Callable
-from functools import cache, partial
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-import comfy.model_management as management
-import comfy.sd
+import comfy.model_patcher
 import torch
-from comfy_execution.utils import get_executing_context
 
-from ...engine.cache import CACHE
-from ...engine.values import map_tensors
-from ...notices import gathering, notify
-from ...tokenizers.embeddings import KEYWORD
+from ...errors import TriptychError
+from ...model_management import exact_arithmetic
+from ...notices import gathering, log, notify
 from ...tokenizers.syntax import check_prompt
-from ..loras import lora_notices, note_lora
-from ..messages import show_on_node
-from .identity import HOST_CODE, content_key, device_numerics, replaced_clip_methods, replaced_code
-from .model import HostedModel, Stats
+from .. import folders, messages
+from ..binding import BindingCLIP, adopted
+from ..loras import lora_notices
+from .call import ENCODE, Stats
+from .floor import cause_of, is_final
+from .model import HostedModel
 from .patcher import HostedPatcher
 from .prompts import check_syntax, prompt_notices
+from .replacing import replaced
 from .request import Request
+from .steps import injected
+from .weights.skeleton import build_skeleton
+
+_OUR_OWN = ("patcher", "cond_stage_model", "stats", "_waiting", "_is_busy")
 
 
-class _KnownTokens(dict[str, Any]):
-    """The tokens of a prompt whose result is in the cache. The tokenizer is built only if somebody looks at them."""
-
-    def __init__(self, request: Request, alias: str, tokenize: Callable[[], dict[str, Any]]) -> None:
-        super().__init__()
-        self.request = request
-        self.alias: str | None = alias
-        self._tokenize = tokenize
-
-    def filled(self) -> "_KnownTokens":
-        if self.alias is not None:
-            dict.update(self, self._tokenize())
-            self.alias = None
-        return self
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return dict, (dict(self.items()),)
+@contextmanager
+def _only_for_notices() -> Iterator[None]:
+    """A failure inside costs a notice and not the run, unless it is the prompt's own fault."""
+    try:
+        yield
+    except Exception as error:
+        if is_final(error):
+            raise
+        log.info("Triptych: the prompt could not be checked.", exc_info=True)
 
 
-def _filling(name: str) -> Callable[..., Any]:
-    return lambda tokens, *args, **kwargs: getattr(dict, name)(tokens.filled(), *args, **kwargs)
+class HostedCLIP(BindingCLIP):
+    stats = Stats()  # of the last encode or generation
+    _waiting: tuple[object, list[str]] = (None, [])  # a node, and notices for it if it encodes
+    _is_busy = False
 
+    def get_models(self) -> list[Any]:
+        """The patchers that hold weights. ComfyUI asks, so that it spares those of the running workflow."""
+        return [twin.clip.patcher for twin in self.patcher.hosted.steps.choice.twins.values()]
 
-for _name in (
-    *("__getitem__", "__setitem__", "__delitem__", "__contains__", "__iter__", "__reversed__", "__len__", "__repr__"),
-    *("__eq__", "__ne__", "__or__", "__ror__", "__ior__", "keys", "values", "items", "get", "pop", "popitem"),
-    *("setdefault", "update", "copy", "clear"),
-):
-    setattr(_KnownTokens, _name, _filling(_name))
-
-
-class HostedCLIP(comfy.sd.CLIP):
-    def __init__(self, request: Request) -> None:
-        super().__init__(no_init=True)
-        self.request = request
-        self.hosted = cache(partial(HostedModel, request))  # clones share it
-        self.patcher = HostedPatcher.unbuilt(self.hosted)
-        self.tokenizer_options: dict[str, Any] = {}
-        self.layer_idx: int | None = None
-        self.use_clip_schedule = False
-        self.apply_hooks_to_conds = None
-        self.stats = Stats()  # of the last encode
-        self._tokenizer: Any = None  # one that another node has put in the place of stock's
-        self._last_prompt: tuple[str | None, str | None] = (None, None)  # its alias, and its tokens' content
-        self._waiting: tuple[object, list[str]] = (None, [])  # a node, and notices for it if it encodes
-
-    @property
-    def cond_stage_model(self) -> torch.nn.Module:
-        """Always the patcher's, which SelectCLIPDevice replaces."""
-        return self.patcher.model
-
-    @cond_stage_model.setter
-    def cond_stage_model(self, model: torch.nn.Module) -> None:
-        self.patcher.model = model
-
-    @property
-    def tokenizer(self) -> Any:
-        return self._tokenizer or self.patcher.hosted.skeleton.tokenizer
-
-    @tokenizer.setter
-    def tokenizer(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-
-    def clone(self, *args: Any, **kwargs: Any) -> "HostedCLIP":
-        clone = copy.copy(self)
-        clone.patcher = self.patcher.clone(*args, **kwargs)
-        clone.tokenizer_options = dict(self.tokenizer_options)
-        return clone
-
-    def load_model(self, *args: Any, **kwargs: Any) -> HostedPatcher:
-        """Stock asks for GPU memory here, before any cache is consulted."""
-        self.patcher.bind()
-        return self.patcher
-
-    @property
-    def _is_untouched(self) -> bool:
-        """Whether nothing has been built, so that nothing can have been changed."""
-        return self._tokenizer is None and not self.hosted.cache_info().currsize
-
-    def _alias(self, text: str, *arguments: Any) -> str | None:
-        """A key for the prompt as it was typed, under which the cache has the key of its result."""
-        if KEYWORD in text:
-            return None
-        request, settings = self.request, (self.layer_idx, self.tokenizer_options)
-        options = (request.precision, request.weights, device_numerics(request.device))
-        return content_key("alias", HOST_CODE, request.identity, options, settings, text, arguments)
-
-    def tokenize(self, text: str, return_word_ids: bool = False, **kwargs: Any) -> Any:
-        check_prompt(text)
-        tokenize = partial(super().tokenize, text, return_word_ids, **kwargs)
-        alias = self._alias(text, return_word_ids, kwargs)
-        if alias and self._is_untouched and CACHE.get(alias) is not None:
-            return _KnownTokens(self.request, alias, tokenize)
-        check_syntax(self.tokenizer, text)
-        tokens = tokenize()
-        node, before = self._waiting
-        notices = prompt_notices(self, text, tokens, self.request.embedding_folders)
-        self._waiting = get_executing_context(), [*before, *notices] if node == get_executing_context() else notices
-        usable = type(tokens) is dict and not notices and self._tokenizer is None
-        self._last_prompt = (alias, content_key(tokens, self.layer_idx)) if usable else (None, None)
+    def tokenize(self, text: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(text, str):  # some packs pass objects of their own to a tokenizer of their own
+            return super().tokenize(text, *args, **kwargs)
+        with _only_for_notices():
+            check_prompt(text)
+            check_syntax(self.tokenizer, text)
+        tokens = super().tokenize(text, *args, **kwargs)
+        with _only_for_notices():
+            (node, before), running = self._waiting, messages.running_context()
+            notices = prompt_notices(self, text, tokens, folders.embeddings())
+            self._waiting = running, [*before, *notices] if node == running else notices
         return tokens
 
-    def tokenize_quietly(self, text: str) -> Any:
-        """For a node that gives the prompt's notices itself."""
-        return super().tokenize(text)
+    def _by_stock(self, call: Callable[[Any], Any]) -> Any:
+        """Make the call on stock's own CLIP, with all that nodes have set on this one."""
+        steps = self.patcher.hosted.steps
+        twin = steps.choice.twin(self.patcher)
+        self.patcher.bind_objects()
+        with injected(self.patcher), twin.like(self.patcher, steps.as_built.changes()) as clip:
+            own = {name: value for name, value in vars(self).items() if name not in _OUR_OWN and not callable(value)}
+            stock = adopted(type(clip), clip)
+            vars(stock).update(own)
+            with replaced(steps, "running", twin.root), exact_arithmetic(clip.patcher.load_device):
+                return call(stock)
 
-    def add_patches(self, patches: Any, strength_patch: float = 1.0, strength_model: float = 1.0) -> Any:
-        accepted = super().add_patches(patches, strength_patch, strength_model)
-        note_lora(self.patcher, patches, accepted, strength_patch)
-        return accepted
-
-    def _known_result(self, tokens: Any) -> Any:
-        if not (isinstance(tokens, _KnownTokens) and tokens.alias and self._is_untouched):
-            return None
-        if tokens.request is not self.request or replaced_clip_methods():
-            return None
-        self.request.verify()
-        entry = CACHE.get(tokens.alias)
-        if entry is None or entry["layer"] != self.layer_idx or replaced_code(entry["modules"]):
-            return None
-        return map_tensors(CACHE.get(entry["key"]), lambda tensor: tensor.to(management.intermediate_device()))
-
-    def _remember_prompt(self, tokens_key: str | None) -> None:
-        """Only a result that the unchanged model gave for the unchanged tokens can stand for the prompt."""
-        alias, typed = self._last_prompt
+    def _or_by_stock(self, ours: Callable[[], Any], call: Callable[[Any], Any]) -> Any:
+        """The result of `ours` or, if that fails, of the call on stock's own CLIP."""
         hosted = self.patcher.hosted
-        if alias and typed and typed == tokens_key and self.stats.key and hosted.is_as_built():
-            CACHE.put({alias: {"key": self.stats.key, "layer": self.layer_idx, "modules": hosted.code_modules}})
+        try:
+            return ours()
+        except Exception as error:
+            if is_final(error) or hosted.steps.choice.obstacle:
+                raise
+            failure, began = error, time.perf_counter()
+        try:
+            result = self._by_stock(call)
+        except Exception as error:
+            if isinstance(failure, TriptychError) and not is_final(error):
+                raise failure from error
+            raise
+        hosted.steps.check(result, {}, generated=False, final=True)
+        notify(f"ComfyUI itself ran {hosted.request.label}, with no streaming and no cache: {cause_of(failure)}.")
+        hosted.stats = Stats(1, time.perf_counter() - began, self.patcher.load_device, "stock")
+        return result
 
-    def _noticed(self, encode: Callable[[], Any]) -> Any:
-        node, waiting = self._waiting
-        self._waiting = (None, [])
-        with gathering() as notices:
-            notify(*(waiting if node == get_executing_context() else ()), *lora_notices(self.patcher))
-            self.patcher.hosted.take_stats()
-            result = encode()
-        self.stats = self.patcher.hosted.take_stats()
+    def _public(self, name: str, root_method: str, *args: Any, **kwargs: Any) -> Any:
+        """Run one of stock's public methods, which leads to this method of the root, and tell the node about it."""
+        hosted = self.patcher.hosted
+
+        def call(clip: Any) -> Any:
+            return getattr(clip, name)(*args, **kwargs)
+
+        def ours() -> Any:
+            with replaced(hosted, "public", {root_method: call}):
+                return getattr(super(HostedCLIP, self), name)(*args, **kwargs)
+
+        if self._is_busy:  # one public method calls another
+            return ours()
+        (node, waiting), self._waiting, hosted.stats = self._waiting, (None, []), Stats()
+        with gathering() as notices, replaced(self, "_is_busy", True):
+            with suppress(Exception):
+                notify(*(waiting if node == messages.running_context() else ()), *lora_notices(self.patcher))
+            result = self._or_by_stock(ours, call)
+        self.stats, hosted.stats = hosted.stats, Stats()
         self.stats.notices = notices
-        show_on_node(notices)
+        with suppress(Exception):
+            messages.show_on_node(notices)
+            messages.show_report([str(self.stats)])
         return result
 
-    def encode_from_tokens(self, tokens: Any, return_pooled: Any = False, return_dict: bool = False) -> Any:
-        known = None if return_pooled == "unprojected" else self._known_result(tokens)
-        if known is not None:
-            self.stats = Stats()
-            show_on_node([])
-            cond, pooled, *extras = known
-            if return_dict:
-                return self.add_hooks_to_dict({"cond": cond, "pooled_output": pooled, **(extras[0] if extras else {})})
-            return (cond, pooled) if return_pooled else cond
-        tokens_key = content_key(tokens, self.layer_idx)
-        result = self._noticed(partial(super().encode_from_tokens, tokens, return_pooled, return_dict))
-        if return_pooled != "unprojected":
-            self._remember_prompt(tokens_key)
-        return result
+    def encode_from_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        return self._public("encode_from_tokens", ENCODE, *args, **kwargs)
 
-    def encode_from_tokens_scheduled(self, tokens: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.use_clip_schedule:
-            return self._noticed(partial(super().encode_from_tokens_scheduled, tokens, *args, **kwargs))
-        if not self._is_untouched or args or kwargs.get("unprojected"):
-            return super().encode_from_tokens_scheduled(tokens, *args, **kwargs)
-        # Stock's would ask the patcher for its hooks, and so build the model.
-        extras = self.encode_from_tokens(tokens, return_pooled=True, return_dict=True)
-        return [[extras.pop("cond"), {**extras, **kwargs.get("add_dict", {})}]]
+    def encode_from_tokens_scheduled(self, *args: Any, **kwargs: Any) -> Any:
+        return self._public("encode_from_tokens_scheduled", "", *args, **kwargs)  # it may call the root many times
 
-    def generate(self, tokens: Any, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
         self._waiting = (None, [])  # an instruction to a language model is not an image prompt
-        return self._noticed(partial(super().generate, tokens, *args, **kwargs))
+        return self._public("generate", "generate", *args, **kwargs)
+
+    def _is_quantised_for_stock(self) -> bool:
+        hosted = self.patcher.hosted
+        is_quantised = any(weight.format.plain_dtype is None for weight in hosted.streaming.source.weights.values())
+        return is_quantised and hosted.steps.choice.obstacle is None
 
     def get_sd(self) -> dict[str, torch.Tensor]:
-        weights = {key: lazy.contiguous() for key, lazy in self.patcher.model_state_dict().items()}
-        return {**weights, **self.tokenizer.state_dict()}
+        """The patched weights. Those of a quantised file are stock's to give, since it saves them in their format."""
 
-    def state_dict_for_saving(self) -> dict[str, torch.Tensor]:
-        return self.get_sd()
+        def by_stock(clip: Any) -> Any:
+            clip.load_model()
+            return getattr(clip, "state_dict_for_saving", clip.get_sd)()
+
+        if self._is_quantised_for_stock():
+            with suppress(TriptychError):  # stock misreads the file
+                return self._by_stock(by_stock)
+        return super().get_sd()
+
+    def get_key_patches(self) -> Any:
+        if self.patcher.hosted.skeleton.unstreamable:
+            return self._by_stock(lambda clip: clip.get_key_patches())
+        return super().get_key_patches()
+
+
+def new_clip(request: Request) -> HostedCLIP:
+    stocks, skeleton = build_skeleton(request)
+    if type(stocks.patcher).__module__ != comfy.model_patcher.__name__:
+        raise TriptychError(f"its patcher is a {type(stocks.patcher).__name__}, which Triptych does not know")
+    clip = adopted(HostedCLIP, stocks)
+    clip.patcher = adopted(HostedPatcher, stocks.patcher)
+    clip.patcher.cached_patcher_init = _new_patcher, (request,)  # for SelectCLIPDevice
+    vars(skeleton.root)["triptych_hosted"] = HostedModel(request, skeleton, clip.patcher.load_device)
+    clip.patcher.bind()
+    return clip
+
+
+def _new_patcher(request: Request, **ignored: Any) -> HostedPatcher:
+    return new_clip(request).patcher

@@ -1,72 +1,88 @@
-"""What Triptych Load CLIP does."""
+"""Loading a hosted CLIP, for Triptych Load CLIP and for the switch.
 
-from collections import Counter
-from collections.abc import Sequence
+What leans on ComfyUI's internals is imported inside the attempt, so that a failed import gives way to stock too.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import comfy.sd
 import nodes
 
-from ...engine.cache import CACHE
 from ...errors import TriptychError, check_choice
-from ...model_management import PRECISIONS
-from ...notices import notify
+from ...model_management import CPU, PRECISIONS, pick_device
 from .. import folders
-from .clip import HostedCLIP
-from .files.opening import open_states
-from .identity import HOST_CODE, content_key
-from .model import HostedModel
-from .request import WEIGHTS, Request
+from .floor import stock_instead
 
 NO_FILE = "none"
-_WAYS = {
-    "streamed": "Weights are read from the file as they are needed",
-    "stock": "Weights are held by ComfyUI",
-    "auto": "Weights are held by ComfyUI when there is room, and otherwise read from the file",
-}
+WEIGHTS = ("auto", "streamed", "stock")
+
+
+@dataclass(frozen=True)
+class LoaderCall:
+    """A call of stock's `load_clip`, with the loader's type and our own two options."""
+
+    load_clip: Callable[..., Any]
+    paths: Sequence[str]
+    arguments: Mapping[str, Any]  # all others, by name
+    kind: str
+    precision: str = "auto"
+    weights: str = "auto"
+
+    def request(self) -> Any:
+        from .files.opening import open_files
+        from .request import Request
+
+        files = tuple(open_files([Path(path) for path in self.paths], self.kind))
+        return Request(files, self.kind, self.load_clip, self.arguments, self.precision, self.weights)
 
 
 def types() -> list[str]:
-    """Those of the running ComfyUI's own loaders."""
-    loaders = (nodes.CLIPLoader, nodes.DualCLIPLoader)
-    offered = [kind for loader in loaders for kind in loader.INPUT_TYPES()["required"]["type"][0]]
+    """The types that the running ComfyUI's own loaders offer."""
+    offered: list[str] = []
+    for name in ("CLIPLoader", "DualCLIPLoader"):
+        with suppress(Exception):  # the members below are nearly the same list
+            choices, *options = nodes.NODE_CLASS_MAPPINGS[name].INPUT_TYPES()["required"]["type"]
+            offered += options[0]["options"] if choices == "COMBO" else choices
     return list(dict.fromkeys([*offered, *(member.name.lower() for member in comfy.sd.CLIPType)]))
 
 
-def request_for(names: Sequence[str | None], kind: str, device: str, precision: str, weights: str) -> Request:
+def call_for(names: Sequence[str | None], kind: str, device: str, precision: str, weights: str) -> LoaderCall:
+    """What Triptych Load CLIP's inputs ask for."""
     check_choice("type", kind, types())
     check_choice("precision", precision, PRECISIONS)
     check_choice("value of weights", weights, WEIGHTS)
-    paths = [folders.find_encoder(name) for name in names if name and name != NO_FILE]
+    paths = [str(folders.find_encoder(name)) for name in names if name and name != NO_FILE]
     if not paths:
         raise TriptychError(
             "No file is chosen. Put a text encoder in models/text_encoders, and choose it as clip_name."
         )
-    return Request(tuple(open_states(paths, kind)), kind, "auto" if device == "default" else device, precision, weights)
+    options = {} if device in ("auto", "default") else {"load_device": pick_device(device), "offload_device": CPU}
+    # As in stock's loaders, a type that has no member of its own, such as sdxl, is the default one.
+    clip_type = getattr(comfy.sd.CLIPType, kind.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
+    arguments = {"embedding_directory": folders.embeddings(), "clip_type": clip_type, "model_options": options}
+    return LoaderCall(comfy.sd.load_clip, paths, arguments, kind, precision, weights)
 
 
-def _description(hosted: HostedModel) -> dict[str, Any]:
-    """Stock often ignores the type, so this says what it really built."""
-    weights, origins = hosted.streaming.source.weights, hosted.skeleton.origins
-    lines = [f"ComfyUI's model: {hosted.runner.name}"]
-    for state in dict.fromkeys(origins.values()):
-        keys = [key for key, origin in origins.items() if origin is state]
-        formats = Counter[str]()
-        for key in keys:
-            formats[weights[key].format.name] += weights[key].stored.size
-        places = ", ".join(dict.fromkeys(key.partition(".")[0] for key in keys))
-        lines.append(f"{places}: {state.label}, {formats.most_common(1)[0][0]}")
-    return {"lines": lines, "notices": hosted.skeleton.notices}
+def identity(call: LoaderCall) -> object:
+    """What ComfyUI must load the CLIP again for: a change of its files, or of the embeddings."""
+    try:
+        files = call.request().identity
+    except Exception:  # it will be left to stock, or its error shown, when the node runs
+        files = folders.loadable_identity()
+    return files, folders.embeddings_identity()
 
 
-def load(request: Request) -> tuple[HostedCLIP, list[str]]:
-    """The CLIP and its report. Files that have loaded before are not built until the cache lacks a result."""
-    clip = HostedCLIP(request)
-    key = str(content_key("description", HOST_CODE, request.identity, request.label, request.precision))
-    description = CACHE.get(key)
-    if description is None:
-        description = _description(clip.hosted())
-        CACHE.put({key: description})
-    notify(*description["notices"], *(notice for state in request.states for notice in state.notices()))
-    way = "streamed" if request.weights == "auto" and request.device.type == "cpu" else request.weights
-    return clip, [*description["lines"], f"Runs on {request.device}. {_WAYS[way]}"]
+def load(call: LoaderCall) -> tuple[Any, list[str]]:
+    """The CLIP and the lines of its report."""
+    try:
+        from .clip import new_clip
+
+        clip = new_clip(call.request())
+        return clip, clip.patcher.hosted.describe()
+    except Exception as error:
+        failure = error
+    return stock_instead(lambda: call.load_clip(list(call.paths), **call.arguments), failure), ["Runs as stock does"]

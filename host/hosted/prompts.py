@@ -33,7 +33,7 @@ def _weights(tokens: Any) -> Iterator[float]:
 
 
 def takes_weights(tokenizer: Any) -> bool:
-    """Only trying tells: most models turn the syntax off inside their own tokenize method."""
+    """Whether it reads (word:1.5) as a weight. Only trying tells, since most models turn that off as they tokenize."""
     if tokenizer not in _takes_weights:
         _takes_weights[tokenizer] = 1.5 in _weights(tokenizer.tokenize_with_weights("(a:1.5)"))
     return _takes_weights[tokenizer]
@@ -62,7 +62,7 @@ def encoder_name(key: str) -> str:
 
 
 def _fits(use: Use, own: Any) -> bool:
-    """By stock's own choice among the file's tensors."""
+    """Whether the embedding has this encoder's width, by stock's own choice among the file's tensors."""
     vectors = comfy.sd1_clip.load_embed(use.name, own.embedding_directory, own.embedding_size, own.embedding_key)
     return torch.is_tensor(vectors) and vectors.shape[-1] == own.embedding_size
 
@@ -103,7 +103,7 @@ def prompt_notices(clip: Any, text: str, tokens: Any, folders: Sequence[str], sy
 
 
 def used_keys(clip: Any, tokens: Any) -> list[str]:
-    """SD3 and HiDream tokenize for their absent encoders too, which their model holds as None."""
+    """The keys of the encoders that are there. SD3 and HiDream tokenize for absent ones too."""
     model = clip.cond_stage_model
     keys = [key for key, _ in chunk_lists(tokens)]
     return [key for key in keys if getattr(model, key, getattr(model, f"clip_{key}", model)) is not None]

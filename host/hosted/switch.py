@@ -1,33 +1,36 @@
-"""The switch: run stock's text-encoder loaders as Triptych Load CLIP. It acts on each submitted graph alone."""
+"""The switch: while it is on, stock's text-encoder loaders give a hosted CLIP.
 
+The graph stays as it was submitted, and the loader's own code runs. Only its call of `load_clip` is ours.
+"""
+
+import inspect
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
+import comfy.sd
 import folder_paths
 import nodes
 
-from .loading import types
+from ...notices import gathering, log, notify
+from .. import actions, folders, messages
+from . import loading
+from .replacing import replaced
 
 SETTING = "Triptych.ReplaceLoaders"
 VARIABLE = "TRIPTYCH_REPLACE_LOADERS"
-_OURS = ("clip_name", "clip_name2", "clip_name3", "clip_name4")
-# For each of stock's loaders: its file inputs, and the type where it has no such input.
-_LOADERS: dict[str, tuple[tuple[str, ...], str | None]] = {
-    "CLIPLoader": (("clip_name",), None),
-    "DualCLIPLoader": (("clip_name1", "clip_name2"), None),
-    "TripleCLIPLoader": (("clip_name1", "clip_name2", "clip_name3"), "sd3"),
-    "QuadrupleCLIPLoader": (("clip_name1", "clip_name2", "clip_name3", "clip_name4"), "hidream"),
-    "LTXAVTextEncoderLoader": (("text_encoder", "ckpt_name"), "ltxv"),
-}
-_DEVICES = {"default": "auto", "cpu": "cpu"}
+
+_changes = ExitStack()  # undoes all that the switch has changed of ComfyUI's
+_loaders: set[str] = set()  # the ids of the nodes that it has changed
 
 
 def is_on() -> bool:
-    """The variable decides if it is set. The page saves its settings in the user's folder."""
+    """Whether the variable turns the switch on or, if that is not set, the setting that the page has saved."""
     if chosen := os.environ.get(VARIABLE, "").strip().lower():
         return chosen not in ("0", "off", "false", "no")
     try:
@@ -37,63 +40,115 @@ def is_on() -> bool:
     return isinstance(settings, dict) and settings.get(SETTING) is True
 
 
-def _folder_of(name: str) -> str:
-    return "checkpoints" if name == "ckpt_name" else "text_encoders"
-
-
-def replacement(node: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Our node for one of an API workflow. None if it is no loader of stock's, or has an input that we do not know."""
-    if node.get("class_type") not in _LOADERS:
+def _method_of(name: str, kind: Any) -> str | None:
+    """The name of the method that runs this node, if it is a text-encoder loader of stock's own."""
+    home = getattr(kind, "RELATIVE_PYTHON_MODULE", None) or "nodes"
+    if "Loader" not in name or home.partition(".")[0] not in ("nodes", "comfy_extras"):
         return None
-    files, fixed_type = _LOADERS[node["class_type"]]
-    inputs = {"type": fixed_type, "device": "default", **node.get("inputs", {})}
-    if inputs.keys() != {*files, "type", "device"} or not all(isinstance(value, str) for value in inputs.values()):
-        return None  # a value that comes over a link is not known yet
-    if inputs["type"] not in types() or inputs["device"] not in _DEVICES or any(":" in inputs[name] for name in files):
-        return None
-    names = [inputs[name] if _folder_of(name) == "text_encoders" else f"checkpoints:{inputs[name]}" for name in files]
-    ours = {**dict(zip(_OURS, names, strict=False)), "type": inputs["type"], "device": _DEVICES[inputs["device"]]}
-    return {**node, "class_type": "TriptychLoadCLIP", "inputs": ours}
+    method = "execute" if hasattr(kind, "define_schema") else kind.FUNCTION
+    is_loader = tuple(kind.RETURN_TYPES) == ("CLIP",) and "clip" not in kind.INPUT_TYPES().get("required", {})
+    return method if is_loader and not inspect.iscoroutinefunction(getattr(kind, method)) else None
 
 
-def _is_stocks_to_run(node: Mapping[str, Any]) -> bool:
-    """Another pack may have put its own class under the name. And stock has the better dialog for a missing file."""
-    module = getattr(nodes.NODE_CLASS_MAPPINGS.get(node["class_type"]), "RELATIVE_PYTHON_MODULE", "nodes")
-    files, _ = _LOADERS[node["class_type"]]
-    is_there = all(folder_paths.get_full_path(_folder_of(name), node["inputs"][name]) for name in files)
-    return module.partition(".")[0] not in ("nodes", "comfy_extras") or not is_there
+def _hosted(load_clip: Callable[..., Any], kind: object, lines: list[str], *args: Any, **kwargs: Any) -> Any:
+    """In the place of `comfy.sd.load_clip`, while a loader runs."""
+    with replaced(comfy.sd, "load_clip", load_clip):  # for stock's own calls
+        try:
+            names = list(inspect.signature(load_clip).parameters)
+            arguments = dict(zip(names, args, strict=False)) | kwargs
+            paths = arguments.pop("ckpt_paths")
+            kind = kind if isinstance(kind, str) else getattr(arguments.get("clip_type"), "name", "stable_diffusion")
+        except (KeyError, TypeError, ValueError):
+            return load_clip(*args, **kwargs)
+        clip, report = loading.load(loading.LoaderCall(load_clip, paths, arguments, kind.lower()))
+    lines += report
+    return clip
 
 
-class _Replaced(dict[str, Any]):
-    """Ours to the executor, which looks inputs up, and stock's to `json`, which asks for the items.
+def _switched(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(run)
+    def run_hosted(*args: Any, **inputs: Any) -> Any:
+        running = messages.running_node().get("class_type")
+        if running not in (name, None) or not hasattr(comfy.sd, "load_clip"):  # another pack's node calls this one
+            return run(*args, **inputs)
+        lines: list[str] = []
+        with gathering() as notices:
+            with replaced(comfy.sd, "load_clip", partial(_hosted, comfy.sd.load_clip, inputs.get("type"), lines)):
+                output = run(*args, **inputs)
+            if not lines:
+                notify("This loader runs as stock does: it loads its files in a way that Triptych does not know.")
+        text = actions.shown(lines, notices=notices)["ui"]
+        if running and isinstance(output, tuple):
+            return {"ui": text, "result": output}
+        if getattr(output, "ui", text) is None:
+            output.ui = text
+        return output
 
-    So the graph that a saved picture carries, and the history, still open without Triptych.
+    return run_hosted
+
+
+def _fingerprint(inputs: Mapping[str, Any]) -> object:
+    """What ComfyUI must run a switched loader again for."""
+    if any(isinstance(value, list) for value in inputs.values()):  # a value that comes over a link is not known yet
+        return folders.loadable_identity(), folders.embeddings_identity()
+    found = (
+        folder_paths.get_full_path("checkpoints" if "ckpt" in name else "text_encoders", value)
+        for name, value in inputs.items()
+        if isinstance(value, str)
+    )
+    paths, kind = [path for path in found if path], inputs.get("type", "stable_diffusion")
+    return loading.identity(loading.LoaderCall(comfy.sd.load_clip, paths, {}, kind))
+
+
+def _watching_files(get: Callable[..., Any]) -> Callable[..., Any]:
+    """Stock's `IsChangedCache.get`, which also looks at the files of switched loaders.
+
+    An IS_CHANGED on the loader would do that too, but ComfyUI would then write its value into every saved picture.
     """
 
-    stock: Mapping[str, Any] = {}
+    @wraps(get)
+    async def get_with_files(cache: Any, node_id: str, *args: Any, **kwargs: Any) -> Any:
+        changed = await get(cache, node_id, *args, **kwargs)
+        with suppress(Exception), gathering(logged=False):
+            node, known = cache.dynprompt.get_node(node_id), vars(cache).setdefault("triptych_fingerprints", {})
+            if node["class_type"] in _loaders and node_id not in known:
+                known[node_id] = str(_fingerprint(node["inputs"]))
+                messages.note_fingerprint(cache.prompt_id, node_id, known[node_id])
+            if node_id in known:
+                return [changed, known[node_id]]
+        return changed
 
-    def items(self) -> Any:
-        return self.stock.items()
+    return get_with_files
 
-    def __deepcopy__(self, memo: Any) -> "_Replaced":
-        copied = _Replaced(json.loads(json.dumps(dict(dict.items(self)))))
-        copied.stock = self.stock
-        return copied
+
+def _turn_on() -> None:
+    for name, kind in list(nodes.NODE_CLASS_MAPPINGS.items()):
+        try:
+            if method := _method_of(name, kind):
+                own = inspect.getattr_static(kind, method)
+                is_of_class = isinstance(own, classmethod)
+                run = _switched(name, own.__func__ if is_of_class else own)
+                _changes.enter_context(replaced(kind, method, classmethod(run) if is_of_class else run))
+                _loaders.add(name)
+        except Exception:
+            log.warning("Triptych: the switch leaves %s alone.", name, exc_info=True)
+    changed = getattr(sys.modules.get("execution"), "IsChangedCache", None)
+    if changed is not None and inspect.iscoroutinefunction(getattr(changed, "get", None)):
+        _changes.enter_context(replaced(changed, "get", _watching_files(changed.get)))
 
 
 def on_prompt(submitted: dict[str, Any]) -> dict[str, Any]:
-    graph = submitted.get("prompt")
-    if isinstance(graph, dict) and is_on():
-        for node_id, node in graph.items():
-            ours = replacement(node) if isinstance(node, dict) else None
-            if ours is not None and not _is_stocks_to_run(node):
-                graph[node_id] = _Replaced(ours)
-                graph[node_id].stock = node
+    """Follow the setting, whenever a graph is submitted."""
+    if not is_on():
+        _changes.close()
+        _loaders.clear()
+    elif not _loaders:
+        _changes.close()
+        _turn_on()
     return submitted
 
 
 def install() -> None:
-    """Call it once, while ComfyUI loads the pack. While the switch is off, the handler changes nothing."""
-    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
-    if server is not None:
+    """Add the handler. Call it once, while ComfyUI loads the pack."""
+    if server := messages.prompt_server():
         server.add_on_prompt_handler(on_prompt)

@@ -1,60 +1,50 @@
-"""The object on the CLIP socket."""
+"""The CLIP that Triptych SD3 and Triptych Combine give."""
 
-import copy
+from types import SimpleNamespace
 from typing import Any
 
 import comfy.sd
 import torch
 
 from ...conditioning.pipeline import Pipeline
-from ..loras import note_lora
-from .patcher import Patcher, new_patcher
-from .skeleton import TriptychEncoders, unsupported
+from ..binding import BUILD_DEVICE, BindingCLIP, BindingPatcher, adopted, not_dynamic
+from ..loras import lora_notices
+from ..patches import PatchLists
+from .skeleton import ENCODE, Binding, TriptychEncoders, skeleton_for, unsupported
 from .tokenizer import Tokenizer
 
 
-class TriptychCLIP(comfy.sd.CLIP):
-    def __init__(self, pipeline: Pipeline) -> None:
-        super().__init__(no_init=True)
-        self.patcher = new_patcher(pipeline)
-        self.tokenizer = Tokenizer(pipeline)
-        self.tokenizer_options: dict[str, Any] = {}
-        self.layer_idx: int | None = None
-        self.use_clip_schedule = False
-        self.apply_hooks_to_conds = None
+class NativePatcher(BindingPatcher):
+    def _binding(self, patches: PatchLists, hooks: PatchLists) -> Binding:
+        if self.injections or self.weight_wrapper_patches:
+            raise unsupported("a bypass LoRA, or another patch that wraps the encoder's layers")
+        moved = self.load_device if self.load_device != self.model.loaded_for else None
+        return Binding(dict(patches), hooks, moved, lora_notices(self))
 
+    def bind(self) -> None:
+        for name in self.object_patches.keys() - {"manual_cast_dtype"}:
+            path, _, leaf = name.rpartition(".")
+            if leaf != ENCODE or (path and getattr(self.model, path, None) is None):
+                raise unsupported(f"another node's change to {name}")
+        super().bind()
+
+    def use_patches(self, hooks: PatchLists) -> None:
+        vars(self.model.binding).update(vars(self._binding(self.patches, hooks)))
+
+    def lazy_weights(self, patches: PatchLists, hooks: PatchLists) -> dict[str, torch.Tensor]:
+        binding = self._binding(patches, hooks)
+        return {key: w for child in self.model.encoders() for key, w in child.lazy_weights(binding).items()}
+
+
+class TriptychCLIP(BindingCLIP):
     @property
     def cond_stage_model(self) -> TriptychEncoders:
-        """Always the patcher's, which SelectCLIPDevice replaces."""
         return self.patcher.model
 
     @cond_stage_model.setter
     def cond_stage_model(self, model: torch.nn.Module) -> None:
         if model is not self.patcher.model:
             raise unsupported("having its model replaced")
-
-    def clone(self, *args: Any, **kwargs: Any) -> "TriptychCLIP":
-        clone = copy.copy(self)
-        clone.patcher = self.patcher.clone(*args, **kwargs)
-        clone.tokenizer_options = dict(self.tokenizer_options)
-        return clone
-
-    def add_patches(self, patches: dict[Any, Any], strength_patch: float = 1.0, strength_model: float = 1.0) -> list:
-        accepted = self.patcher.add_patches(patches, strength_patch, strength_model)
-        note_lora(self.patcher, patches, accepted, strength_patch)
-        return accepted
-
-    def load_model(self, *args: Any, **kwargs: Any) -> Patcher:
-        """Stock asks for GPU memory here, before any cache is consulted."""
-        self.patcher.bind()
-        return self.patcher
-
-    def get_sd(self) -> dict[str, torch.Tensor]:
-        weights = {key: lazy.contiguous() for key, lazy in self.patcher.model_state_dict().items()}
-        return {**weights, **self.tokenizer.state_dict()}
-
-    def state_dict_for_saving(self) -> dict[str, torch.Tensor]:
-        return self.get_sd()
 
     def load_sd(self, *args: Any, **kwargs: Any) -> None:
         self.cond_stage_model.load_sd()
@@ -64,3 +54,19 @@ class TriptychCLIP(comfy.sd.CLIP):
 
     def decode(self, *args: Any, **kwargs: Any) -> None:
         raise unsupported("text generation")
+
+
+def new_clip(pipeline: Pipeline) -> TriptychCLIP:
+    skeleton = skeleton_for(pipeline)
+    target = SimpleNamespace(params={}, clip=lambda **_: skeleton, tokenizer=lambda **_: Tokenizer(pipeline))
+    dtypes, skeleton.dtypes = skeleton.dtypes, set()  # stock would move a model whose dtype the device lacks
+    stocks = comfy.sd.CLIP(target, model_options={"initial_device": BUILD_DEVICE}, **not_dynamic(comfy.sd.CLIP))
+    skeleton.dtypes = dtypes
+    clip = adopted(TriptychCLIP, stocks)
+    clip.patcher = adopted(NativePatcher, stocks.patcher)
+    clip.patcher.cached_patcher_init = _new_patcher, (pipeline,)  # for SelectCLIPDevice
+    return clip
+
+
+def _new_patcher(pipeline: Pipeline, **ignored: Any) -> NativePatcher:
+    return new_clip(pipeline).patcher

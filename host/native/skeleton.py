@@ -20,8 +20,9 @@ from ...engine.linear import Weights
 from ...engine.runtime import Runtime
 from ...errors import TriptychError
 from ...notices import gathering, notify
+from ..lazy import LazyTensor, Source
 from ..messages import show_on_node
-from ..patches import LazyWeight, PatchLists, patches_for
+from ..patches import PatchLists, patches_for
 from ..running import host_runtime
 
 ENCODE = "encode_token_weights"
@@ -110,14 +111,14 @@ class Child(_Options):
             raise unsupported("merging or saving with a slider, which is not part of the weights")
         numerics = bound.encoder.resolve(runtime, bound.slot.storage)[1]
 
-        def read(name: str, dtype: torch.dtype) -> torch.Tensor:
+        def read(name: str) -> torch.Tensor:
             with checkpoint.bundle.files() as files:
                 patches = runtime.patches.get(bound.slot.key)
-                return Weights(checkpoint.weight_set, files, numerics, patches).tensor(name).to(dtype)
+                return Weights(checkpoint.weight_set, files, numerics, patches).tensor(name)
 
         return {
-            f"{bound.slot.module}.{name}": LazyWeight.of(
-                tuple(meta.shape), meta.dtype, partial(read, name.removeprefix("transformer."), meta.dtype)
+            f"{bound.slot.module}.{name}": LazyTensor.of(
+                meta.shape, meta.dtype, Source(partial(read, name.removeprefix("transformer.")))
             )
             for name, meta in self.named_parameters()
         }
@@ -135,6 +136,7 @@ class TriptychEncoders(_Options):
         torch.nn.Module.__init__(self)  # never a stock class's, which would allocate its weights
         self.pipeline, self.binding, self.options = pipeline, Binding(), {}
         self.listener: Callable[[Conditioning], None] | None = None  # a node that shows the report itself
+        self.loaded_for = management.text_encoder_device()
         for slot in pipeline.recipe.slots:
             bound = pipeline.encoders.get(slot.key)
             setattr(self, slot.module, bound and Child(bound, self.binding, self.options))
@@ -160,10 +162,6 @@ class TriptychEncoders(_Options):
         target = management.intermediate_device()
         pooled = None if out.pooled is None else out.pooled.to(target)
         return out.cond.to(target), pooled, {name: tensor.to(target) for name, tensor in out.extras.items()}
-
-    def lazy_weights(self, binding: Binding, prefix: str | None) -> dict[str, torch.Tensor]:
-        weights = (item for child in self.encoders() for item in child.lazy_weights(binding).items())
-        return {key: weight for key, weight in weights if key.startswith(prefix or "")}
 
 
 # ComfyUI_ADV_CLIP_emb tells SDXL by these classes, and otherwise silently encodes CLIP-L alone.

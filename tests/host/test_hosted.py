@@ -150,42 +150,39 @@ def test_adv_clip_emb(new_comfy, shallow):
         compare(clips, lora(clip_lora(shallow)), node("BNK_CLIPTextEncodeAdvanced", text=WEIGHTED, **options))
 
 
-def test_a_known_prompt_builds_nothing_after_a_restart(comfy, shallow):
-    import comfy.sd
+def test_a_known_prompt_reads_no_weights_and_evicts_nothing_after_a_restart(comfy, shallow):
+    import comfy.model_management as management
 
-    from triptych.host.hosted import clip as clips
-    from triptych.host.hosted import loading, model
+    from triptych.host.hosted import code
+    from triptych.weights.weight import Weight
 
     with hosted.thin("qwen_image") as (kind, names):
         first = hosted_kinds.use(kind, hosted_kinds.ours(kind, names), "image")
         hosted.restart()
-        with mock.patch.object(comfy.sd, "load_text_encoder_state_dicts", side_effect=AssertionError):
-            clip = hosted_kinds.ours(kind, names)
-            if hasattr(type(clip.patcher), "is_dynamic"):  # as ComfyUI 0.33 asks of every node's output
-                assert not clip.patcher.is_dynamic()
-            assert_same(hosted_kinds.use(kind, clip.clone(), "image"), first)
+        with mock.patch.object(Weight, "tiles") as read, mock.patch.object(management, "free_memory") as evict:
+            clip = hosted_kinds.ours(kind, names, "streamed")
+            assert_same(hosted_kinds.use(kind, clone := clip.clone(), "image"), first)
             tokens = clip.tokenize(hosted_kinds.PROMPTS[1], images=[hosted_kinds.image(0)])
+        assert clone.stats.passes == 0 and not read.called and not evict.called
         tokens["qwen25_7b"][0][-1] = (100, 1.0)  # a node may edit its tokens
         with torch.inference_mode():
             assert error(clip.encode_from_tokens(tokens), first[0][0]) > 0.01
         assert error(hosted_kinds.use(kind, hosted_kinds.ours(kind, names), "image", seed=2)[0][0], first[0][0]) > 0.01
-        with ExitStack() as updated:
-            for module in (clips, loading, model):
-                updated.enter_context(mock.patch.object(module, "HOST_CODE", "another"))
+        with mock.patch.object(code, "HOST_CODE", "another"):
             hosted_kinds.use(kind, clip := hosted_kinds.ours(kind, names), "image")
         assert clip.stats.passes == 1
 
 
 def test_the_hosts_code_is_known_by_its_files(comfy, tmp_path):
-    from triptych.host.hosted import identity
+    from triptych.host.hosted import code
 
     (tmp_path / "text_encoders").mkdir()
-    with mock.patch.object(identity, "_COMFY", tmp_path):
+    with mock.patch.object(code, "_COMFY", tmp_path):
         (tmp_path / "text_encoders/llama.py").write_text("eps = 1e-6")
-        before = identity._host_code()
-        assert identity._host_code() == before
+        before = code.host_code()
+        assert code.host_code() == before
         (tmp_path / "text_encoders/llama.py").write_text("eps = 1e-5 ")
-        assert identity._host_code() != before
+        assert code.host_code() != before
 
 
 def test_only_the_encoder_whose_input_changed_runs(new_comfy, shallow):

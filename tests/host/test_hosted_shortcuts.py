@@ -59,13 +59,13 @@ def test_an_edit_behind_an_image_computes_only_the_new_rows(new_comfy, name, wei
 
 
 def test_the_kept_rows_stay_within_their_cap(new_comfy):
-    from triptych.host.hosted.shortcuts import decoder as decoder_shortcuts
+    from triptych.engine import cache
 
-    with hosted.pair("lumina2") as clips, mock.patch.object(decoder_shortcuts, "MAX_KEPT_BYTES", 2 << 20):
+    with hosted.pair("lumina2") as clips, mock.patch.object(cache, "ROWS_CAP", 2 << 20):
         kind = warmed("lumina2", clips)
         for first in "abcdef":
             share(kind, clips, f"{first} {PROMPT}")
-        assert 0 < sum(past.nbytes for past in decoder_shortcuts._recent) <= 2 << 20
+        assert 0 < sum(past.nbytes for _, past in cache.CACHE.rows.items()) <= 2 << 20
         assert share(kind, clips, f"f {PROMPT}.") < 0.3 and share(kind, clips, f"a {PROMPT}.") > 0.9
 
 

@@ -131,8 +131,10 @@ def test_a_full_gpu_and_the_flag_against_pinning(new_comfy):
 def test_a_merge_on_another_device_reads_each_weight_once(comfy):
     import comfy.model_management as management
 
-    from triptych.host.patches import LazyWeight
+    from triptych.host.lazy import LazyTensor, Source
 
     read = mock.Mock(return_value=torch.arange(6.0).view(2, 3))
-    moved = management.cast_to_device(LazyWeight.of((2, 3), torch.float32, read), FAKE, torch.float32, copy=True)
+    moved = management.cast_to_device(
+        LazyTensor.of((2, 3), torch.float32, Source(read)), FAKE, torch.float32, copy=True
+    )
     assert moved.tolist() == [[0, 1, 2], [3, 4, 5]] and read.call_count == 1

@@ -35,7 +35,5 @@ def load(type, *names, **options):
 def restart():
     """Only the disk cache is left."""
     from triptych.engine.cache import CACHE
-    from triptych.host.hosted.shortcuts import decoder as decoder_shortcuts
 
     CACHE.forget()
-    decoder_shortcuts.forget()

@@ -6,7 +6,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from ...errors import TriptychError, quoted
+from ...errors import FinalError, TriptychError, quoted
 from ..tensors import DTYPES, TensorRef
 
 MAX_HEADER = 64 << 20
@@ -44,8 +44,8 @@ def cut_off(path: Path, expected: int | None, actual: int, exact: bool = True) -
     return TriptychError(f"{path.name} is cut off: it {should}, but has {actual:,} bytes. Download it again.")
 
 
-def ends_in_zeros(path: Path) -> TriptychError:
-    return TriptychError(
+def ends_in_zeros(path: Path) -> FinalError:
+    return FinalError(
         f"{path.name} has its full size but ends in zeros, like a download that did not finish. "
         "Let the download finish, or download it again."
     )

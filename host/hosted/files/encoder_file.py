@@ -1,8 +1,8 @@
 """What one of the files that stock's loader takes would hold."""
 
+import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
 import comfy.sd
 import torch
@@ -18,7 +18,7 @@ from ....weights.weight_set import WeightSet
 
 
 def _overruled_settings(bundle: Bundle) -> list[str]:
-    """Stock builds its model whatever a GGUF or a config.json states. For the families that we know, we can say so."""
+    """Notices on settings that a GGUF or a config.json states, and that stock's model does not have."""
     if bundle.container_format != "gguf" and not bundle.path.with_name("config.json").is_file():
         return []
     notices: list[str] = []
@@ -32,16 +32,27 @@ def _overruled_settings(bundle: Bundle) -> list[str]:
 
 
 @dataclass(frozen=True, eq=False)
-class State:
-    """Only headers have been read."""
+class EncoderFile:
+    """One encoder under stock's names. Only headers have been read."""
 
     label: str
     bundles: tuple[Bundle, ...]  # every file that it reads weights from, the model's own first
     weights: Mapping[str, Weight]
     vocabularies: Callable[[], dict[str, bytes]]  # by the name of the tensor in which stock looks for one
     part: str | None = None  # clip_l, clip_g, t5 or llm, for one of several encoders in a file
-    stock_path: Path | None = None  # where stock can read the file itself
+    is_stocks: bool = False  # whether stock can read the file itself
     remarks: tuple[str, ...] = ()
+    notes: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # on each quantised layer, by its name
+
+    @property
+    def path(self) -> str:
+        return str(self.bundles[0].path)
+
+    def small_tensors(self) -> dict[str, torch.Tensor]:
+        """What stock reads as bytes: the vocabularies, and the notes on quantised layers."""
+        notes = {f"{stem}.comfy_quant": json.dumps(note).encode() for stem, note in self.notes.items()}
+        held = self.vocabularies() | notes
+        return {name: torch.frombuffer(bytearray(data), dtype=torch.uint8) for name, data in held.items()}
 
     @property
     def is_recognised(self) -> bool:

@@ -11,7 +11,7 @@ from ....encoders.gguf.decoder_names import decoder_weights
 from ....weights.bundle import Bundle
 from ....weights.quant.derived import Derived
 from ....weights.weight import Weight
-from .encoder_file import State
+from .encoder_file import EncoderFile
 
 _GEMMA3_12B_BLOCK = "model.layers.47.input_layernorm.weight"
 _QWEN3VL_32B_BLOCK = "model.layers.49.input_layernorm.weight"
@@ -39,7 +39,7 @@ def _qwen3vl_marks(weights: dict[str, Weight], width: int) -> dict[str, Weight]:
     }
 
 
-def gguf_state(bundle: Bundle, architecture: str, kind: str, chosen_towers: Sequence[Bundle]) -> State:
+def gguf_file(bundle: Bundle, architecture: str, kind: str, chosen_towers: Sequence[Bundle]) -> EncoderFile:
     """`kind` is the loader's type. A tower that was chosen as a further file comes before those beside the model."""
     weights = decoder_weights(bundle, architecture)
     width, label = weights["model.layers.0.input_layernorm.weight"].row_length, bundle.label
@@ -62,4 +62,4 @@ def gguf_state(bundle: Bundle, architecture: str, kind: str, chosen_towers: Sequ
     weights |= {prefix + name: weight for name, weight in vision.items()}
     bundles = (bundle,) if tower is None else (bundle, tower)
     vocabularies = partial(gguf_vocabularies.vocabularies, bundle, architecture)
-    return State(label, bundles, weights, vocabularies, remarks=tuple(notices))
+    return EncoderFile(label, bundles, weights, vocabularies, remarks=tuple(notices))

@@ -1,4 +1,4 @@
-"""Any file that we read, as stock's loader would have to see it: one state for each encoder, under stock's names."""
+"""Any file that we read, as stock's loader would have to see it: each encoder apart, under stock's names."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,8 +19,8 @@ from ....weights.bundle import Bundle, open_bundles
 from ....weights.quant.absent import Absent
 from ....weights.quant.detection import COMPANIONS
 from ....weights.weight import Weight
-from .encoder_file import State
-from .from_gguf import gguf_state
+from .encoder_file import EncoderFile
+from .from_gguf import gguf_file
 
 VOCABULARIES = ("spiece_model", "tekken_model", "tokenizer_json")
 _IN_CHECKPOINT = re.compile(r"text_encoders\.(?P<slot>\w+)\.transformer\.")
@@ -80,14 +80,14 @@ class _Renamed(Mapping[str, Weight]):
 
 
 def _vocabulary_for(candidate: Candidate) -> dict[str, bytes]:
-    """Stock has the vocabularies of CLIP, T5, Llama and Qwen. It wants a multilingual T5's inside the file."""
+    """A multilingual T5's vocabulary, which stock wants inside the file. It has CLIP's, T5's, Llama's and Qwen's."""
     family = candidate.measured.family
     if family.vocabulary_maker(candidate.measured) is None:
         return {}
     return dict([find_vocabulary(candidate.open(), None, ()).serialised()])
 
 
-def _under(bundle: Bundle, prefix: str, label: str) -> State:
+def _under(bundle: Bundle, prefix: str, label: str) -> EncoderFile:
     """Tensors that have stock's names after the prefix."""
 
     def vocabularies() -> dict[str, bytes]:
@@ -102,20 +102,20 @@ def _under(bundle: Bundle, prefix: str, label: str) -> State:
         return _vocabulary_for(own[0]) if own else {}
 
     bundle.refuse_foreign_formats(prefix)
-    return State(label, (bundle,), _Renamed(bundle, prefix), vocabularies)
+    return EncoderFile(label, (bundle,), _Renamed(bundle, prefix), vocabularies)
 
 
-def _whole_file(bundle: Bundle) -> State:
+def _whole_file(bundle: Bundle) -> EncoderFile:
     one_file = len(bundle.containers) == 1 and bundle.container_format == "safetensors"
     table = bundle.tensors.get("shared.weight")
     lacks_vocabulary = table is not None and table.shape[0] > _MULTILINGUAL and "spiece_model" not in bundle.tensors
     by_stock = one_file and bundle.path.suffix.lower() in (".safetensors", ".sft") and not lacks_vocabulary
     by_stock = by_stock and not _is_wrapped_gemma(bundle)
-    return replace(_under(bundle, "", bundle.label), stock_path=bundle.path if by_stock else None)
+    return replace(_under(bundle, "", bundle.label), is_stocks=by_stock, notes=bundle.notes() if by_stock else {})
 
 
-def _by_key_map(candidate: Candidate, label: str) -> State:
-    """Our key maps give Hugging Face's names, which are stock's too."""
+def _by_key_map(candidate: Candidate, label: str) -> EncoderFile:
+    """An encoder in a layout of its own. Our key maps give Hugging Face's names, which are stock's too."""
     if not candidate.has_forward_pass:
         raise TriptychError(
             f"{label} is a language model under names that ComfyUI does not know. "
@@ -124,7 +124,7 @@ def _by_key_map(candidate: Candidate, label: str) -> State:
     checkpoint = candidate.open()
     checkpoint = checkpoint.for_stock or checkpoint
     weights = {name: weight for name, weight in checkpoint.weights.items() if not isinstance(weight.format, Absent)}
-    return State(label, (candidate.bundle,), weights, lambda: _vocabulary_for(candidate), candidate.measured.part)
+    return EncoderFile(label, (candidate.bundle,), weights, lambda: _vocabulary_for(candidate), candidate.measured.part)
 
 
 def _part_of_slot(slot: str) -> str:
@@ -133,7 +133,7 @@ def _part_of_slot(slot: str) -> str:
     return "t5" if "t5" in slot else "llm"
 
 
-def _states_of(bundle: Bundle, wanted: Sequence[str]) -> list[State]:
+def _files_of(bundle: Bundle, wanted: Sequence[str]) -> list[EncoderFile]:
     """`wanted` names the parts to take from a file that has several. If it is empty, all are taken."""
     has_stock_names = comfy.sd.detect_te_model(_Renamed(bundle)) is not None
     if has_stock_names or any(key.startswith(_LTX_PROJECTION) for key in bundle.tensors):
@@ -154,36 +154,36 @@ def _states_of(bundle: Bundle, wanted: Sequence[str]) -> list[State]:
     return [_whole_file(bundle)]  # stock knows some files only by the type, such as a second file of LTX-2
 
 
-def open_states(paths: Sequence[Path], kind: str) -> list[State]:
+def open_files(paths: Sequence[Path], kind: str) -> list[EncoderFile]:
     """`kind` is the loader's type. An encoder that has a file of its own replaces the same one in a checkpoint."""
     wanted = [slot.part for slot in RECIPES[kind].slots] if kind in RECIPES else []
     bundles = [bundle for path in paths for bundle in open_bundles(path)]
     towers = [bundle for bundle in bundles if is_tower(bundle)]
-    states: list[State] = []
+    files: list[EncoderFile] = []
     for bundle in bundles:
         bundle.refuse_unfinished()
         if (architecture := architecture_of(bundle)) is not None:
-            states.append(gguf_state(bundle, architecture, kind, towers))
+            files.append(gguf_file(bundle, architecture, kind, towers))
         elif bundle not in towers:
-            states += _states_of(bundle, wanted)
+            files += _files_of(bundle, wanted)
     for tower in towers:
-        if not any(tower in state.bundles for state in states):
+        if not any(tower in file.bundles for file in files):
             raise TriptychError(
                 f"{tower.label} is a vision tower (an mmproj file), and none of the chosen files is a GGUF that it "
                 "fits. Choose the model's main GGUF file, and leave this one beside it."
             )
-    alone = {comfy.sd.detect_te_model(state.weights) for state in states if state.part is None}
-    states = [s for s in states if s.part is None or comfy.sd.detect_te_model(s.weights) not in alone - {None}]
-    if not any(state.is_recognised for state in states):
-        raise not_an_encoder(states[0])
-    return states
+    alone = {comfy.sd.detect_te_model(file.weights) for file in files if file.part is None}
+    files = [s for s in files if s.part is None or comfy.sd.detect_te_model(s.weights) not in alone - {None}]
+    if not any(file.is_recognised for file in files):
+        raise not_an_encoder(files[0])
+    return files
 
 
-def not_an_encoder(state: State) -> TriptychError:
-    bundle = state.bundles[0]
+def not_an_encoder(file: EncoderFile) -> TriptychError:
+    bundle = file.bundles[0]
     if held := candidates(bundle):
         return TriptychError(
-            f"{state.label} holds {held[0]}, which this version of ComfyUI has no model for. "
+            f"{file.label} holds {held[0]}, which this version of ComfyUI has no model for. "
             "Choose another file, or update ComfyUI."
         )
     return no_encoder(bundle)

@@ -7,8 +7,8 @@ import comfy.ops
 import torch
 
 from ....engine.values import tensors_in
-from ....notices import log
-from ..weights.layers import plain_loading
+from ....notices import log, notify
+from ..weights.operations import plain_loading
 
 _TOLERANCE = 1e-5
 _verdicts: dict[object, bool] = {}
@@ -47,4 +47,6 @@ def agrees(subject: object, check: Callable[[], bool]) -> bool:
         except Exception:
             log.debug("Triptych: a shortcut does not suit this ComfyUI, and is not taken.", exc_info=True)
             _verdicts[subject] = False
+    if not _verdicts[subject]:
+        notify("A shortcut is not taken: on this ComfyUI it does not give the plain pass's numbers.")
     return _verdicts[subject]

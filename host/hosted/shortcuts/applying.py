@@ -4,49 +4,45 @@ They lean on ComfyUI's internals. So each is taken only for a class that we know
 model of that class has agreed with the plain pass. They are in place for the length of one pass.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from comfy.sd1_clip import SDClipModel
 
-from . import decoder as decoder_shortcuts
-from . import padding as padding_shortcuts
-from . import tower as tower_shortcut
-from .sequences import runs_stocks_forward
-
-
-@contextmanager
-def _forward_replaced(module: torch.nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
+from ..replacing import replaced
+from ..settings import is_no_change
+from . import decoder, padding, tower
 
 
-def _decoder_forward(scope: str, encoder: Any, first_position: int, decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The encoder's layer is read now, since a root may choose another for each of its calls, as ACE-Step's does."""
-    needs = decoder_shortcuts.Needs(scope, encoder.layer == "last", first_position)
-    return decoder_shortcuts.forward(needs, decoder, *args, **kwargs)
+def _is_watched(module: torch.nn.Module) -> bool:
+    """Whether a hook or a forward of its own would see fewer rows than in the plain pass."""
+    has_own_forward = "forward" in vars(module) and not is_no_change(module, "forward", module.forward)
+    return has_own_forward or bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def _decoder_forward(scope: str, encoder: Any, first_position: int, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """In place of the decoder's `forward`. The layer is read now: ACE-Step's root chooses one for each call."""
+    uses_last = encoder.layer == "last" or type(encoder).forward is not SDClipModel.forward
+    return decoder.forward(decoder.Needs(scope, uses_last, first_position), model, *args, **kwargs)
 
 
 @contextmanager
-def shortcuts(scope: str | None, top: torch.nn.Module, tokens: Any) -> Iterator[Any]:
-    """Yield the tokens to give to `top`. `scope` is a key for the model as it is now; with None, nothing is changed."""
+def shortcuts(scope: str, top: torch.nn.Module, tokens: Any) -> Iterator[Any]:
+    """Yield the tokens to give to `top`, with its shortcuts in place. `scope` is a key for the model as it is now."""
+    if any(_is_watched(module) for module in top.modules()):
+        yield tokens
+        return
     with ExitStack() as stack:
-        if scope is not None:
-            tokens, first_position = padding_shortcuts.without_leading_padding(top, tokens)
-            for path, module in top.named_modules():
-                forward = None
-                if tower_shortcut.is_known(module):
-                    forward = partial(tower_shortcut.once, scope + path, module)
-                elif padding_shortcuts.zeroes_its_padding(module):
-                    forward = partial(padding_shortcuts.without_trailing_padding, module)
-                elif runs_stocks_forward(module) and (decoder := decoder_shortcuts.known_decoder(module)):
-                    shortened = partial(_decoder_forward, scope + path, module, first_position, decoder)
-                    stack.enter_context(_forward_replaced(decoder, shortened))
-                if forward is not None:
-                    stack.enter_context(_forward_replaced(module, forward))
+        tokens, first_position = padding.without_leading_padding(top, tokens)
+        for path, module in top.named_modules():
+            if tower.is_known(module):
+                stack.enter_context(replaced(module, "forward", partial(tower.once, scope + path, module)))
+            elif padding.zeroes_its_padding(module):
+                stack.enter_context(replaced(module, "forward", partial(padding.without_trailing_padding, module)))
+            elif isinstance(module, SDClipModel) and (model := decoder.known_decoder(module)):
+                shortened = partial(_decoder_forward, scope + path, module, first_position, model)
+                stack.enter_context(replaced(model, "forward", shortened))
         yield tokens

@@ -3,7 +3,6 @@ no row before the first that differs from a recent prompt's."""
 
 import copy
 import inspect
-from collections import OrderedDict
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -12,10 +11,10 @@ from typing import Any
 import comfy.text_encoders.llama
 import torch
 
+from ....engine.cache import CACHE
 from ....engine.values import all_finite, map_tensors, tensors_in
 from .agreement import TinyOperations, agrees, same, with_random_weights
 
-MAX_KEPT_BYTES = 512 << 20
 _DECODER = comfy.text_encoders.llama.Llama2_
 _UNDERSTOOD = {
     *("self", "x", "attention_mask", "embeds", "num_tokens", "intermediate_output", "final_layer_norm_intermediate"),
@@ -42,6 +41,7 @@ class Needs:
 class _Past:
     """A prompt's rows, on the CPU. Every tensor has them on its last axis but one."""
 
+    key: object  # of the model and outputs that they belong to
     signature: torch.Tensor
     keys_and_values: list[tuple[torch.Tensor, torch.Tensor]]
     outputs: tuple[torch.Tensor | None, torch.Tensor | None]
@@ -51,24 +51,9 @@ class _Past:
         return sum(tensor.nbytes for tensor in tensors_in([self.signature, self.keys_and_values, self.outputs]))
 
 
-_recent: OrderedDict[_Past, object] = OrderedDict()  # with the key of the model and outputs that each belongs to
-
-
-def forget() -> None:
-    _recent.clear()
-
-
-def _remember(key: object, past: _Past, superseded: _Past | None) -> None:
-    if superseded is not None:
-        del _recent[superseded]
-    _recent[past] = key
-    while sum(held.nbytes for held in _recent) > MAX_KEPT_BYTES:
-        _recent.popitem(last=False)
-
-
 def _longest_match(key: object, signature: torch.Tensor) -> tuple[_Past | None, int]:
     best, best_rows = None, 0
-    for past in (past for past, own_key in _recent.items() if own_key == key):
+    for past in (past for _, past in CACHE.rows.items() if past.key == key):
         count = min(len(signature), len(past.signature))
         differing = (signature[:count] != past.signature[:count]).any(1).nonzero()
         rows = int(differing[0]) if len(differing) else count
@@ -112,7 +97,7 @@ def _from_row(given: dict[str, Any], start: int) -> dict[str, Any]:
 
 
 def _mask_new_rows(padding: torch.Tensor, start: int, block: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Stock's causal mask has a row for the past rows too, and cannot be joined with a padding mask."""
+    """Cut a block's causal mask to the new rows, and add the padding. Stock cannot join the two itself."""
     return args, {**kwargs, "attention_mask": (kwargs["attention_mask"][start:] + padding)[None, None]}
 
 
@@ -136,7 +121,7 @@ def _continued(decoder: Any, key: object, given: dict[str, Any]) -> Any:
             hooks.callback(hook.remove)
         empty = embeds.new_empty(1, decoder.config.num_key_value_heads, 0, decoder.config.head_dim)
         caches = [cache or (empty, empty, 0) for cache in caches]
-        last, intermediate, caches = _DECODER.forward(decoder, **_from_row(given, start), past_key_values=caches)
+        last, intermediate, caches = _DECODER.forward(decoder, **{**_from_row(given, start), "past_key_values": caches})
     outputs: Any = (last, intermediate)
     if past is not None and start:
         earlier = first_rows(past.outputs, start, embeds.device)
@@ -146,14 +131,18 @@ def _continued(decoder: Any, key: object, given: dict[str, Any]) -> Any:
 
     rows = int(visible.nonzero()[-1]) + 1  # the padding that follows is never shared with another prompt
     kept = ([cache[:2] for cache in caches], outputs)
-    if sum(tensor[..., :rows, :].nbytes for tensor in tensors_in(kept)) < MAX_KEPT_BYTES and all_finite(last):
-        superseded = past if past is not None and start >= len(past.signature) - 2 else None
-        _remember(key, _Past(signature[:rows].clone(), *first_rows(kept, rows, "cpu")), superseded)
+    if sum(tensor[..., :rows, :].nbytes for tensor in tensors_in(kept)) < CACHE.rows.cap() and all_finite(last):
+        if past is not None and start >= len(past.signature) - 2:  # the new rows include all of these
+            CACHE.rows.remove(past)
+        new = _Past(key, signature[:rows].clone(), *first_rows(kept, rows, "cpu"))
+        CACHE.rows.put(new, new, new.nbytes)
     return outputs
 
 
 def _can_continue(decoder: Any, given: dict[str, Any]) -> bool:
-    """Past its window, Gemma 3 builds a mask of its own. A first row that is masked attends to later ones."""
+    """Whether rows can be reused. Not past Gemma 3's window, nor where a masked first row attends to later ones."""
+    if given["embeds"].dtype != torch.float32:  # fewer bits would round otherwise than the plain pass
+        return False
     batch, rows, _ = given["embeds"].shape
     windows = [window for window in getattr(decoder.config, "sliding_attention", None) or () if window]
     mask = given.get("attention_mask")
@@ -169,7 +158,7 @@ def forward(needs: Needs, decoder: Any, *args: Any, **kwargs: Any) -> Any:
     embeds = given["embeds"]
     if given.get("position_ids") is None:
         given["position_ids"] = torch.arange(embeds.shape[1], device=embeds.device)[None] + needs.first_position
-    if not given.keys() <= _UNDERSTOOD:
+    if any(value is not None and value is not False for name, value in given.items() if name not in _UNDERSTOOD):
         return _DECODER.forward(decoder, **given)
     decoder = _shallower(decoder, needs, given)
     if needs.first_position or not _can_continue(decoder, given):  # there, every position moves with the length
@@ -203,13 +192,14 @@ def _check(config: Any) -> bool:
         cases = [(embeds, taps) for taps in (None, -2, [1, 3]) for embeds in (first, second)]
         return all(agree(*case) for case in cases) and agree(first, "all", skipped=3)
     finally:
-        for past in [past for past, key in _recent.items() if scope in str(key)]:
-            del _recent[past]
+        for _, past in CACHE.rows.items():
+            if scope in str(past.key):
+                CACHE.rows.remove(past)
 
 
 def known_decoder(encoder: Any) -> Any:
     """The decoder inside one of a model's encoders, if the shortcuts hold for it."""
     decoder: Any = getattr(encoder.transformer, "model", None)
-    if type(decoder) is not _DECODER or getattr(decoder, "fixed_kv", False):
+    if type(decoder) is not _DECODER:
         return None
-    return decoder if agrees(type(decoder.config), lambda: _check(decoder.config)) else None
+    return decoder if agrees(repr(decoder.config), lambda: _check(decoder.config)) else None

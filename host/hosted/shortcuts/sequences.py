@@ -1,6 +1,7 @@
 """CLIP and T5 keep no state between their layers and their root, so each sequence's output can be cached alone."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import comfy.clip_model
@@ -10,8 +11,9 @@ import torch
 from comfy.sd1_clip import SDClipModel
 
 from ....engine.cache import CACHE
-from ....engine.values import all_finite, map_tensors, tensors_in
-from ..identity import content_key
+from ....engine.hashing import digest
+from ....engine.values import map_tensors, tensors_in
+from ..call import Call
 
 _TRANSFORMERS = (comfy.clip_model.CLIPTextModel, comfy.text_encoders.t5.T5)
 
@@ -42,19 +44,15 @@ def _joined(outputs: list[Any]) -> Any:
     return map_tensors(outputs[0], lambda _: torch.cat([tensor.to(device) for tensor in next(columns)]))
 
 
-def encode_cached(
-    scope: str, sequences: list[list[Any]], compute: Callable[[list[list[Any]]], tuple[Any, bool]]
-) -> Any:
-    """`compute` gives the output of a batch, and whether that may be cached."""
-    keys = [content_key(scope, sequence) for sequence in sequences]
-    if None in keys:
-        return compute(sequences)[0]
-    by_key = dict(zip(map(str, keys), sequences, strict=True))
-    known = {key: output for key in by_key if (output := CACHE.get(key)) is not None}
-    if wanted := [key for key in by_key if key not in known]:
-        batch, cacheable = compute([by_key[key] for key in wanted])
-        fresh = {key: _rows(batch, index) for index, key in enumerate(wanted)}
-        if cacheable and all_finite(batch[0]):
-            CACHE.put(fresh)
-        known |= fresh
-    return _joined([known[str(key)] for key in keys])
+def encode_cached(call: Call, compute: Callable[[Call], tuple[Any, bool]]) -> Any:
+    """The output for the call's batch. `compute` gets it with the unknown sequences, and says whether to keep it."""
+    keys = [digest(call.scope, sequence) for sequence in call.tokens]
+    by_key = dict(zip(keys, call.tokens, strict=True))
+
+    def compute_the_rest(known: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+        wanted = [key for key in by_key if key not in known]
+        batch, may_keep = compute(replace(call, tokens=[by_key[key] for key in wanted]))
+        return {key: _rows(batch, index) for index, key in enumerate(wanted)}, may_keep
+
+    outputs = CACHE.fetch_all(by_key, compute_the_rest)
+    return _joined([outputs[key] for key in keys])

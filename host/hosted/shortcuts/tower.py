@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from ....engine.cache import CACHE
+from ....engine.hashing import digest
 from ....engine.values import all_finite, map_tensors, tensors_in
-from ..identity import content_key
-from .agreement import agrees
+from ..snapshot import Snapshot
 
 _TOWERS = {
     "comfy.text_encoders.qwen_vl.Qwen2VLVisionTransformer",
@@ -21,18 +21,13 @@ def is_known(module: torch.nn.Module) -> bool:
     return f"{type(module).__module__}.{type(module).__qualname__}" in _TOWERS
 
 
-def _state(tower: torch.nn.Module) -> list[tuple[str, int]]:
-    return [(name, id(value)) for module in tower.modules() for name, value in vars(module).items()]
-
-
 def once(scope: str, tower: torch.nn.Module, pixels: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """In place of the tower's `forward`. Its first run is the check: it must leave nothing on the model."""
-    key = content_key("tower", scope, pixels, args, kwargs)
-    if key and (known := CACHE.get(key)) is not None:
-        return map_tensors(known, lambda tensor: tensor.to(pixels.device))
-    before = _state(tower)
-    result = type(tower).forward(tower, pixels, *args, **kwargs)
-    stateless = agrees(type(tower), lambda: _state(tower) == before)
-    if key and stateless and all(all_finite(tensor) for tensor in tensors_in(result)):
-        CACHE.put({key: result})
-    return result
+    """In place of the tower's `forward`. Its output is kept only if the run left nothing on the model."""
+
+    def compute() -> tuple[Any, bool]:
+        before = Snapshot(tower)
+        result = type(tower).forward(tower, pixels, *args, **kwargs)
+        return result, not before.changes() and all(all_finite(tensor) for tensor in tensors_in(result))
+
+    result = CACHE.fetch(digest("tower", scope, pixels, args, kwargs), compute)
+    return map_tensors(result, lambda tensor: tensor.to(pixels.device))

@@ -1,25 +1,24 @@
 """Where a hosted model's parameters get their values: from the engine during a pass, and one by one outside it."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
 
-import comfy.model_management as management
 import torch
 import torch.nn.functional as F
 
+from ....engine.hashing import digest
 from ....engine.linear import Weights
 from ....engine.transfer import Feed
-from ....errors import TriptychError, first_few
 from ....model_management import CPU, Numerics
 from ....weights.weight_set import WeightSet
 from ...patches import HostPatches
+from .missing import Missing
 
-_BLOCK = re.compile(r".*?\.\d+\.")
-_GENERATING_ROWS = 4  # a step of generation has one row, or two with classifier-free guidance
+_OWN_USES = 2  # of a held tensor's memory: by the tensor, and by whoever asks
+_GENERATING_ROWS = 16  # a step of generation has one row, two with guidance, and about eight when it speculates
 _GENERATING_USES = 3
 _LARGEST_WHOLE = 1 << 25  # elements; a larger matrix is always multiplied tile by tile
 
@@ -41,9 +40,8 @@ class Edits:
 
     @property
     def digest(self) -> str | None:
-        if self.written or self.wrappers:
-            return None
-        return "" if self.patches is None else self.patches.digest
+        patches = "" if self.patches is None else self.patches.digest
+        return None if patches is None or self.wrappers else digest(patches, sorted(self.written.items()))
 
     def __contains__(self, name: str) -> bool:
         return name in self.written or name in self.wrappers or (self.patches is not None and name in self.patches)
@@ -58,49 +56,19 @@ class Edits:
         return weight
 
 
-class Missing:
-    """Parameters that the files lack. Stock runs on whatever its memory held; often the result does not need them.
-
-    So they read as NaN, and it is an error if that reaches the result.
-    """
-
-    def __init__(self, label: str, shapes: Mapping[str, torch.Size], present: Collection[str]) -> None:
-        self.label, self.shapes = label, shapes
-        self._present_blocks = {block[0] for key in present if (block := _BLOCK.match(key))}
-        self.read: dict[str, None] = {}
-
-    def error(self) -> TriptychError:
-        return TriptychError(
-            f"This needs weights that {self.label} lacks: {first_few(self.read or self.shapes)}. "
-            "Check the loader's type and files, or get a complete file."
-        )
-
-    def note(self, key: str) -> None:
-        """Attention can turn a NaN query into zeros, so a gap in a block that is there is an error at once."""
-        self.read[key] = None
-        if (block := _BLOCK.match(key)) and block[0] in self._present_blocks:
-            self.read = {key: None}
-            raise self.error()
-
-    def nan(self, key: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
-        self.note(key)
-        return torch.full(shape, torch.nan, dtype=torch.float32, device=device)
-
-
 @dataclass
 class Pass:
     weights: Weights
+    before_product: Callable[[], None]  # it raises to end the pass
     tick: Callable[[int, int], None]
+    room: int  # the bytes that `decoded` may still take
     stop_generating: bool = False
     uses: Counter[str] = field(default_factory=Counter)
     totals: dict[str, torch.Tensor] = field(default_factory=dict)  # for naming the first layer that gives NaN
     decoded: dict[object, torch.Tensor] = field(default_factory=dict)  # kept while text is generated
-    room: int | None = None  # the bytes that `decoded` may still take
 
     def keep(self, key: object, size: int, decode: Callable[[], torch.Tensor]) -> torch.Tensor | None:
-        """Generation needs each weight for every token, so it is decoded once, into half of the free memory."""
-        if self.room is None:
-            self.room = int(management.get_free_memory(self.weights.device)) // 2
+        """The tensor, decoded only once, or None if there is no room. Generation needs each weight for every token."""
         if key not in self.decoded and size <= self.room:
             self.decoded[key] = decode()
             self.room -= size
@@ -110,22 +78,19 @@ class Pass:
 class Streaming:
     def __init__(self, source: WeightSet, numerics: Numerics, missing: Missing) -> None:
         self.source, self.numerics, self.missing = source, numerics, missing
-        self.written: dict[str, torch.Tensor] = {}
-        self.edits = Edits(written=self.written)
+        self.held: dict[str, torch.Tensor] = {}  # parameters that another pack has written to, or has a view of
+        self.edits = Edits(written=self.held)
         self.current: Pass | None = None
+        self.device = CPU  # of the current pass
         self._matrices = sum(len(weight.shape) == 2 for weight in source.weights.values())
-
-    @property
-    def device(self) -> torch.device:
-        return CPU if self.current is None else self.current.weights.device
 
     @contextmanager
     def during(self, current: Pass) -> Iterator[None]:
-        self.current = current
+        self.current, self.device = current, torch.empty(0, device=current.weights.device).device
         try:
             yield
         finally:
-            self.current = None
+            self.current, self.device = None, CPU
             current.decoded.clear()
 
     @contextmanager
@@ -136,10 +101,19 @@ class Streaming:
         with self.source.files() as files:  # another pack calls a layer, or reads a parameter
             yield Weights(self.source, files, self.numerics, self.edits or None, Feed(device))
 
-    def write(self, key: str, values: torch.Tensor) -> None:
-        if key not in self.source.weights:
-            raise self.missing.error()
-        self.written[key] = values.detach().to(CPU, copy=True)
+    def read(self, key: str, edits: Edits) -> torch.Tensor:
+        """A whole parameter with these edits, on the CPU, whether a pass is running or not."""
+        if key in self.missing.shapes:
+            return self.missing.nan(key, self.missing.shapes[key], CPU)
+        with self.source.files() as files:
+            return Weights(self.source, files, self.numerics, edits or None).tensor(key)
+
+    def let_go(self) -> None:
+        """Drop the held parameters that still equal the file's, and of which nobody has a view any more."""
+        for key, values in list(self.held.items()):
+            is_shared = torch._C._storage_Use_Count(values.untyped_storage()._cdata) > _OWN_USES
+            if not is_shared and torch.equal(values, self.read(key, Edits()).to(values)):
+                del self.held[key]
 
     def tensor(self, key: str, device: torch.device) -> torch.Tensor:
         if key in self.missing.shapes:
@@ -158,7 +132,7 @@ class Streaming:
             return weights.rows(key, ids).to(ids.device)
 
     def row_range(self, key: str, rows: slice, device: torch.device) -> torch.Tensor:
-        """Some models take the logits of a part of their vocabulary."""
+        """A slice of a matrix's rows. Some models take the logits of a part of their vocabulary."""
         if key in self.missing.shapes:
             return self.tensor(key, device)[rows]
         count, width = self.source.weights[key].shape
@@ -193,7 +167,8 @@ class Streaming:
     def linear(self, x: torch.Tensor, key: str, bias: torch.Tensor | None) -> torch.Tensor:
         if key in self.missing.shapes:
             return self.missing.nan(key, (*x.shape[:-1], self.missing.shapes[key][0]), x.device).to(x.dtype)
-        management.throw_exception_if_processing_interrupted()
+        if self.current is not None:
+            self.current.before_product()
         with self._weights(x.device) as weights:
             out = self._product(x.to(weights.device), key, bias, weights).to(x.device)
         if self.current is not None and key not in self.current.totals:

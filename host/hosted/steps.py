@@ -1,0 +1,192 @@
+"""One pass of stock's own method, on the highest step that works: with shortcuts, streamed, or held by stock."""
+
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import comfy.model_management as management
+import torch
+
+from ...engine import selfcheck
+from ...engine.linear import Weights
+from ...engine.runner import Runner
+from ...engine.values import all_finite, map_leaves, map_tensors, tensors_in
+from ...errors import FinalError, TriptychError
+from ...model_management import is_out_of_ram, release_freed_memory
+from ...notices import notify
+from ..running import host_runtime
+from .call import ENCODE, Call
+from .floor import cause_of, is_final
+from .replacing import replaced
+from .request import Request
+from .snapshot import Snapshot, repeated, undo
+from .weights.choice import Choice
+from .weights.skeleton import Skeleton
+from .weights.streaming import Generating, Pass
+
+
+@dataclass(frozen=True)
+class _Unchecked:
+    """Hides a result from the runner's NaN check: missing weights read as NaN, in outputs that stock discards."""
+
+    value: Any
+
+
+class _PlanAgain(Exception):
+    """Ends a streamed pass that turns out to be stock's to run."""
+
+
+@contextmanager
+def injected(patcher: Any) -> Iterator[None]:
+    """With a bypass LoRA's wrappers around the skeleton's layers, if the patcher has one."""
+    with ExitStack() as stack:
+        if patcher.injections and not patcher.is_injected:
+            stack.callback(patcher.eject_model)
+            patcher.inject_model()
+        yield
+
+
+@contextmanager
+def _buffers_on(root: torch.nn.Module, device: torch.device) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module in root.modules():
+            for name, buffer in module._buffers.items():
+                if buffer is not None and buffer.device != device:
+                    stack.callback(module._buffers.__setitem__, name, buffer)
+                    module._buffers[name] = buffer.to(device)
+        yield
+
+
+class Steps:
+    def __init__(self, request: Request, skeleton: Skeleton, device: torch.device) -> None:
+        self._label, self._root, self._streaming = request.label, skeleton.root, skeleton.streaming
+        self.runner = Runner(self._streaming.source, type(self._root).__name__.rstrip("_"))
+        self.choice = Choice(request, skeleton, device)
+        self.as_built = Snapshot(self._root)
+        self.running: torch.nn.Module | None = None  # the root that a pass is running on
+        self._generates = False  # the music models generate inside their encode
+
+    def check(self, result: Any, stages: dict[str, torch.Tensor], generated: bool, final: bool) -> None:
+        """Raise for NaN. Generation picks a token from NaN as from numbers, so there no missing weight may be read."""
+        missing, finite = self._streaming.missing, all(all_finite(tensor) for tensor in tensors_in(result))
+        if (generated and missing.read) or (not finite and missing.shapes and (missing.read or not stages)):
+            raise missing.error()
+        try:
+            if generated or not finite:
+                self.runner.check_finite(stages, result, bool(self._streaming.edits))
+        except TriptychError as error:
+            raise (FinalError if final else TriptychError)(str(error)) from None
+
+    def _on(self, root: torch.nn.Module, device: torch.device, call: Call, shortened: bool) -> Any:
+        """Run the call on the skeleton's root or on the twin's."""
+        for module in root.modules():
+            if "execution_device" in vars(module):
+                vars(module)["execution_device"] = device
+        tokens = map_leaves(call.tokens, lambda leaf: leaf)  # Gemma 4 empties the dicts among its tokens
+        with replaced(self, "running", root), ExitStack() as stack:
+            if shortened and call.scope and not call.generates and device == call.device and selfcheck.is_sound(device):
+                from .shortcuts.applying import shortcuts  # here, so that a failed import costs only the shortcuts
+
+                tokens = stack.enter_context(shortcuts(call.scope, root.get_submodule(call.path), tokens))
+            return call.run_on(root, tokens)
+
+    def _streamed(self, call: Call, watchful: bool, shortened: bool) -> Any:
+        """Run on the skeleton. A `watchful` pass is given up if it generates; a `shortened` one may keep weights."""
+        runtime, streaming = host_runtime(), self._streaming
+
+        def before_product() -> None:
+            management.throw_exception_if_processing_interrupted()
+            if self.choice.wants_quantised_products(call.generates):
+                raise _PlanAgain
+
+        def one_pass(weights: Weights) -> _Unchecked:
+            room = runtime.memory.free(weights.device) // 2 if shortened else 0
+            current = Pass(weights, before_product, runtime.tick, room, watchful)
+            with streaming.during(current), _buffers_on(self._root, streaming.device), injected(call.patcher):
+                result = self._on(self._root, weights.device, call, shortened)
+            # Of an encoder inside the model, the root may discard all but the hidden states.
+            self.check(result[0] if call.path else result, current.totals, call.generates, final=call.generates)
+            return _Unchecked(result)
+
+        edits = streaming.edits or None
+        result, device = self.runner.run(one_pass, call.device, streaming.numerics, runtime.memory, call.rows, edits)
+        call.stats.device, call.stats.weights = device, "streamed"
+        return result.value
+
+    def _held_by_stock(self, call: Call, shortened: bool) -> Any:
+        """Run on the twin: inside its own public method, if ours led here, since that may prepare anything."""
+        twin, results = self.choice.twin(call.patcher), []
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with repeated([change for change in changes if change.is_a_setting], twin.root):
+                result = self._on(twin.root, device, call, shortened)
+            results.append(map_tensors(result, torch.Tensor.clone))  # the public method may go on to change it
+            return result
+
+        with injected(call.patcher), twin.like(call.patcher, changes := self.as_built.changes()) as clip:
+            device = clip.patcher.load_device
+            if call.public is not None:
+                with replaced(twin.root, call.method, run):
+                    call.public(clip)
+            if not results:
+                twin.load(call.patcher.current_hooks, None if call.path else call.tokens)
+                run()
+        call.stats.device, call.stats.weights = device, "stock"
+        self.check(results[0][0] if call.path else results[0], {}, call.generates, final=True)
+        return results[0]
+
+    def _is_rewired(self, call: Call) -> bool:
+        """Whether another node has given the called module other layers, parameters, methods or hooks."""
+        changes = [change for change in self.as_built.changes() if change.path.startswith(call.path)]
+        changed = any(not c.is_a_setting and (c.path, c.name) != (call.path, ENCODE) for c in changes)
+        return bool(changed or call.patcher.injections or self._streaming.held or self._streaming.edits.wrappers)
+
+    def _plan(self, call: Call, only_stock: bool) -> list[Callable[[bool], Any]]:
+        """The holders of the weights to try, in their order."""
+        choice, generating = self.choice, call.generates or self._generates
+        stock, streamed = partial(self._held_by_stock, call), partial(self._streamed, call)
+        if choice.only_stock_can(call.generates, only_stock):
+            return [stock]
+        if choice.prefers_stock(call, generating, partial(self._is_rewired, call)):
+            return [stock, partial(streamed, False)]
+        watchful = not generating and choice.holds_for_generation(call.device)
+        return [partial(streamed, watchful), *([] if choice.obstacle else [stock])]
+
+    def run(self, call: Call, before: Snapshot) -> tuple[Any, bool]:
+        """The result, and whether it came about as its key says. A failed attempt is undone to `before`."""
+        began = time.perf_counter()
+        try:
+            return self._first_that_works(call, before, only_stock=False)
+        finally:
+            call.stats.passes += 1
+            call.stats.seconds += time.perf_counter() - began
+
+    def _first_that_works(self, call: Call, before: Snapshot, only_stock: bool) -> tuple[Any, bool]:
+        plan, failures = self._plan(call, only_stock), list[Exception]()
+        for holder, shortened in ((holder, shortened) for holder in plan for shortened in (True, False)):
+            try:
+                result = holder(shortened)
+            except Exception as error:
+                undo(before.changes(), self._root)
+                if is_final(error):
+                    raise
+                traceback.clear_frames(error.__traceback__)  # they hold the failed pass's tensors
+                release_freed_memory()
+                if isinstance(error, (Generating, _PlanAgain)):
+                    self._generates = self._generates or isinstance(error, Generating)
+                    return self._first_that_works(call, before, only_stock=isinstance(error, _PlanAgain))
+                failures.append(error)
+                continue
+            if failures:
+                lower = "held by ComfyUI" if call.stats.weights == "stock" else "streamed"
+                lower = "run without its shortcuts" if holder is plan[0] else lower
+                notify(f"{self._label} was {lower}, after a quicker way failed: {cause_of(failures[0])}.")
+            is_sound = call.stats.weights == "streamed" or selfcheck.is_sound(call.device)
+            return result, holder is plan[0] and call.stats.device == call.device and is_sound
+        if is_out_of_ram(failures[-1]):
+            raise FinalError(f"There is not enough free RAM to run {self._label}. Close other programs, and try again.")
+        raise failures[0]

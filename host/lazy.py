@@ -1,0 +1,157 @@
+"""A tensor whose values are still in a file. It acts as a real one, by reading them whenever they are needed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ..engine.values import map_tensors, tensors_in
+from ..model_management import CPU
+
+# What may be asked of a tensor without its values.
+_DESCRIPTIONS = frozenset(
+    ("shape", "dtype", "ndim", "size", "dim", "numel", "nelement", "element_size", "nbytes", "itemsize", "layout")
+    + ("is_floating_point", "is_complex", "is_sparse", "is_quantized", "requires_grad", "grad", "grad_fn", "is_leaf")
+    + ("__len__", "stride", "storage_offset", "is_contiguous", "is_pinned", "is_nested", "untyped_storage", "_version")
+)
+_ITSELF = ("detach", "data", "requires_grad_", "contiguous")
+_WRITES = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__")
+_EXPOSING = ("numpy", "__array__", "data_ptr")  # these give away the values' memory, but not as a tensor
+
+
+class Source:
+    """Where a LazyTensor gets its values. A subclass may compute with them without reading them whole."""
+
+    def __init__(self, fetch: Callable[[], torch.Tensor], device: torch.device = CPU) -> None:
+        self._fetch, self._device = fetch, device
+        self._held: torch.Tensor | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def read(self, to_write: bool = False) -> torch.Tensor:
+        return self._fetch() if self._held is None else self._held
+
+    def hold(self, values: torch.Tensor, written: bool) -> None:
+        """Take these as the values from now on. They were written to, or somebody has a view of them."""
+        self._held = values
+
+    def copy(self, dtype: torch.dtype, device: torch.device) -> "Source":
+        """The source of a copy, which later writes to either leave alone. The values have `dtype` until then."""
+        fetch = self._fetch if self._held is None else self._held.clone().clone
+        return Source(lambda: fetch().to(dtype), device)
+
+    def is_copied_by(self, other: "Source") -> bool:
+        return other is self
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
+        """x times the matrix, or None if that needs `read`."""
+        return None
+
+    def rows(self, index: torch.Tensor | slice) -> torch.Tensor | None:
+        """Some rows of the matrix, or None if that needs `read`."""
+        return None
+
+
+class LazyTensor(torch.Tensor):
+    source: Source
+
+    @classmethod
+    def of(cls, shape: Any, dtype: torch.dtype, source: Source) -> "LazyTensor":
+        lazy = torch.empty(shape, dtype=dtype, device="meta").as_subclass(cls)
+        lazy.source = source
+        return lazy
+
+    def read(self, to_write: bool = False) -> torch.Tensor:
+        return self.source.read(to_write).to(self.source.device, self.dtype)
+
+    def _to(self, *args: Any, copy: bool = False, **kwargs: Any) -> torch.Tensor:
+        """A matrix stays unread, since stock casts each one before it multiplies by it."""
+        like = map_tensors(args, lambda tensor: torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+        target = torch.empty(0, dtype=self.dtype, device=self.device).to(*like, **kwargs)
+        if not copy and (target.dtype, target.device) == (self.dtype, self.device):
+            return self
+        if copy or self.ndim != 2:
+            return self.read().to(target, copy=True)
+        return LazyTensor.of(self.shape, target.dtype, self.source.copy(self.dtype, target.device))
+
+    def _set_data(self, values: torch.Tensor) -> None:
+        """Moving a module sets each parameter's data to a copy of itself, which changes nothing here."""
+        if not isinstance(values, LazyTensor):
+            self.source.hold(values, written=True)
+        elif values.dtype != self.dtype or not self.source.is_copied_by(values.source):
+            self.source.hold(values.read(), written=True)
+
+    def _answer(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result of one of this tensor's own methods, or None if it needs the values."""
+        if name == "__repr__":
+            return f"LazyTensor({list(self.shape)}, {self.dtype})"
+        if name == "device":
+            return self.source.device
+        if name in ("is_meta", "is_cuda", "is_cpu"):
+            return name == f"is_{self.source.device.type}"
+        if name in _ITSELF:
+            return self
+        if name == "to":
+            return self._to(*args, **kwargs)
+        if name == "empty_like":  # stock's cast_to makes its target this way
+            given = {option: value for option, value in kwargs.items() if value is not None}
+            return torch.empty(self.shape, **{"dtype": self.dtype, "device": self.device, **given})
+        if name == "__getitem__" and self.ndim == 2 and isinstance(args[0], slice):
+            rows = self.source.rows(args[0])
+            return None if rows is None else rows.to(self.dtype)
+        return None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Reading or setting an attribute arrives as a method of its descriptor.
+        name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
+        kwargs = kwargs or {}
+        if name in _DESCRIPTIONS:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if name == "_has_compatible_shallow_copy_type":
+            return True  # so that moving a module keeps its parameters
+        if func.__name__ == "__set__" and name == "data" and isinstance(args[0], cls):
+            return args[0]._set_data(args[1])
+        result = None
+        if func in (F.linear, F.embedding) and len(args) > 1 and isinstance(args[1], cls) and args[1].ndim == 2:
+            result = _layer(func, args, kwargs)
+        elif args and isinstance(args[0], cls):
+            result = args[0]._answer(name, args[1:], kwargs)
+        return _on_values(func, name, args, kwargs) if result is None else result
+
+
+def _real(tensor: Any) -> Any:
+    return tensor.read() if isinstance(tensor, LazyTensor) else tensor
+
+
+def _layer(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    x, weight = args[:2]
+    if func is F.linear:
+        return weight.source.linear(_real(x), _real((*args, kwargs.get("bias"))[2]))
+    rows = weight.source.rows(x) if kwargs.get("max_norm") is None else None
+    return None if rows is None else rows.to(weight.dtype)
+
+
+def _on_values(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run the function on real values, and keep those that it wrote to or gave a view of."""
+    in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+    target = (args[0] if args else kwargs.get("tensor")) if in_place else kwargs.get("out")
+    read: dict[int, tuple[LazyTensor, torch.Tensor]] = {}
+
+    def values_of(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, LazyTensor):
+            return tensor
+        if id(tensor) not in read:
+            read[id(tensor)] = tensor, tensor.read(to_write=tensor is target)
+        return read[id(tensor)][1].detach()
+
+    result = func(*map_tensors(tuple(args), values_of), **map_tensors(kwargs, values_of))
+    viewed = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(result) if type(tensor) is torch.Tensor}
+    for lazy, values in read.values():
+        if lazy is target or name in _EXPOSING or values.untyped_storage().data_ptr() in viewed:
+            lazy.source.hold(values, written=lazy is target)
+    return target if isinstance(target, LazyTensor) and result is not None else result
