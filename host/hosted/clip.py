@@ -115,7 +115,6 @@ class HostedCLIP(BindingCLIP):
         self.stats.notices = notices
         with suppress(Exception):
             messages.show_on_node(notices)
-            messages.show_report([str(self.stats)])
         return result
 
     def encode_from_tokens(self, *args: Any, **kwargs: Any) -> Any:

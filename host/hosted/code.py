@@ -1,9 +1,11 @@
 """The code that a hosted result depends on: ComfyUI's files, and whatever now stands in its modules and classes."""
 
+import dis
 import os
 import sys
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -131,11 +133,24 @@ def _modules_used_by(classes: Iterable[type], patched: bool) -> list[ModuleType]
     return [sys.modules[name] for name in sorted(names) if name in sys.modules]
 
 
+def _returns_nothing(function: Any) -> bool:
+    steps = pairwise(dis.get_instructions(function))
+    returned = [one if one.opname == "RETURN_CONST" else before for before, one in steps if "RETURN_" in one.opname]
+    return all("CONST" in step.opname and step.argval is None for step in returned)
+
+
+def _global_hooks() -> list[str]:
+    """torch's hooks on all modules. A profiler's, which returns nothing, is known by its code alone."""
+    own = vars(torch.nn.modules.module)
+    hooks = [*own["_global_forward_hooks"].values(), *own["_global_forward_pre_hooks"].values()]
+    return [
+        repr(hook.__code__.co_code) if type(hook) is FunctionType and _returns_nothing(hook) else _text_of(hook)
+        for hook in hooks
+    ]
+
+
 def describe_code(classes: Iterable[type], patched: bool) -> list[str]:
     """The functions and constants of these classes and their modules. Another pack's code raises NoIdentity."""
     bases = {base for kind in classes for base in kind.__mro__ if base is not object}
-    hooks = vars(torch.nn.modules.module)
-    for name in ("_global_forward_hooks", "_global_forward_pre_hooks"):
-        _text_of(list(hooks[name].values()))
     of_classes = sorted(class_name(kind) + _text_of_all(kind) for kind in bases)
-    return of_classes + [_text_of_all(module) for module in _modules_used_by(bases, patched)]
+    return of_classes + _global_hooks() + [_text_of_all(module) for module in _modules_used_by(bases, patched)]

@@ -12,7 +12,7 @@ from typing import Any
 import comfy.utils
 
 from ...engine.hashing import digest
-from ...errors import TriptychError
+from ...errors import FinalError
 from ...weights.identity import Stamp
 from .files.encoder_file import EncoderFile
 from .replacing import replaced
@@ -34,7 +34,7 @@ class Request:
     def __post_init__(self) -> None:
         count = len(self.files)
         if count > 4 or (count in _ONLY_TYPE and self.kind not in (_ONLY_TYPE[count], "stable_diffusion")):
-            raise TriptychError(
+            raise FinalError(
                 f"Type {self.kind} does not take {count} encoders ({self.label}). "
                 "Only sd3 takes three, and only hidream four. Check the type, or set a file to none."
             )

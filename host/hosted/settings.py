@@ -14,8 +14,9 @@ from .code import PLAIN, class_name, describe_code, enclosed, function_name
 # Where a pass runs, which is in the key already, and what we and ComfyUI's memory manager keep on a model.
 BOOKKEEPING = frozenset(
     ("execution_device", "device", "current_weight_patches_uuid", "current_patcher")
-    + ("triptych_hosted", "triptych_replaced", "triptych_probe")
+    + ("triptych_hosted", "triptych_replaced")
 )
+PROBE = "triptych_probe"  # the name of a layer that we add, and that never runs
 _PLAIN = frozenset(PLAIN)
 
 
@@ -32,9 +33,10 @@ def is_no_change(module: torch.nn.Module, name: str, value: Any) -> bool:
 
 class _Describer:
     def __init__(self, top: torch.nn.Module) -> None:
-        self.modules = dict(top.named_modules())
+        modules = dict(top.named_modules())
+        self.modules = {path: module for path, module in modules.items() if not path.endswith(PROBE)}
         self.classes = set(map(type, self.modules.values()))
-        self._seen: dict[int, object] = {id(module): f"module {path}" for path, module in self.modules.items()}
+        self._seen: dict[int, object] = {id(module): f"module {path}" for path, module in modules.items()}
         self._alive: list[object] = []  # an id says nothing once its object has gone
 
     def module(self, module: torch.nn.Module, ignored: frozenset[str] = BOOKKEEPING) -> str:

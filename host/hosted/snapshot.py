@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .settings import BOOKKEEPING, is_no_change
+from .settings import BOOKKEEPING, PROBE, is_no_change
 
 _ABSENT = object()
 # torch gives each module these too, and no pass uses them.
@@ -55,6 +55,8 @@ class Snapshot:
         self._dicts: list[tuple[str, str, Any, dict[Any, Any], dict[Any, Any]]] = []  # each with a copy
         self._lists: list[tuple[str, str, list[Any], list[Any]]] = []
         for path, module in root.get_submodule(top).named_modules(prefix=top):
+            if path.endswith(PROBE):
+                continue
             self._dicts.append((path, "", module, vars(module), dict(vars(module))))
             for name, value in vars(module).items():
                 if name in _IDLE or type(value) in (bool, int, float, str, torch.dtype) or name in BOOKKEEPING:

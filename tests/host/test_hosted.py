@@ -70,7 +70,9 @@ def test_a_bypass_lora(new_comfy, shallow, weights):
         plain = compare(clips, encode)
         bypassed = [run("LoraLoaderBypass", clip=clip, **inputs)[1] for clip in clips]
         assert error(compare(bypassed, encode)[0][0], plain[0][0]) > 0.01
-        assert any("bypass LoRA" in notice for notice in bypassed[0].stats.notices) == (weights == "stock")
+        notices = " ".join(bypassed[0].stats.notices)
+        assert "is not cached" in notices and "bypass LoRA" in notices
+        assert ("is streamed, not held" in notices) == (weights == "stock")
         assert_same(encode(clips[0]), plain)
         compare(clips, text("another prompt"))
 

@@ -12,6 +12,7 @@ import torch
 
 from ....notices import log
 from ....weights.tensors import DTYPES
+from ..settings import PROBE
 from .building import Stored
 from .operations import MetaOperations
 from .skeleton import Skeleton
@@ -56,7 +57,8 @@ class Probes:
             place = f"{note}{key.split('.')[:3]}"
             if self.are_complete and place not in self._probes and isinstance(layer, MetaOperations.Linear):
                 try:
-                    self._probes[place] = layer.triptych_probe = _probe(stored, layer)
+                    self._probes[place] = _probe(stored, layer)
+                    layer.add_module(PROBE, self._probes[place])
                 except Exception:
                     log.info("Triptych: this ComfyUI's quantised layers are of a new kind.", exc_info=True)
                     self.are_complete = False
