@@ -144,6 +144,8 @@ def kinds_of(node):
 
 def problem(node, passed):
     """Why the loader is not covered, or None."""
+    import nodes
+
     from triptych.host.hosted import switch
 
     kinds = kinds_of(node)
@@ -152,10 +154,8 @@ def problem(node, passed):
     for kind in kinds:
         if kind.name not in passed:
             return f"{kind.name} did not pass"
-        with hosted_kinds.thin(kind) as names:
-            thin_inputs = node["inputs"] | hosted_kinds.stock_node(kind, names)["inputs"]
-            if switch.replacement({**node, "inputs": thin_inputs}) is None:
-                return f"the switch leaves {kind.name} to stock"
+    if switch.method_to_change(node["class_type"], nodes.NODE_CLASS_MAPPINGS[node["class_type"]]) is None:
+        return f"the switch leaves {node['class_type']} to stock"
     return None
 
 

@@ -9,7 +9,7 @@ const MAX_HEIGHT = 240; // what is longer scrolls
 const STYLE = `
 .triptych-panel { --text: #1c1c1c; --paper: #f6f6f6; --notice: #7a4700; --error: #b00020; --faint: #555;
   --more: 255, 170, 90; --less: 130, 180, 255; --embedding: #6a35c2; }
-.dark-theme .triptych-panel { --text: #e6e6e6; --paper: #1e1e1e; --notice: #f0b850; --error: #ff9090; --faint: #b4b4b4;
+.triptych-dark .triptych-panel { --text: #e6e6e6; --paper: #1e1e1e; --notice: #f0b850; --error: #ff9090; --faint: #b4b4b4;
   --more: 150, 70, 0; --less: 20, 85, 180; --embedding: #b58cff; }
 .triptych-panel { position: relative; width: 100%; height: 100%; }
 .triptych-content { position: absolute; inset: 0; overflow: auto; box-sizing: border-box; padding: 4px 6px;
@@ -30,8 +30,17 @@ const STYLE = `
 
 const panels = new WeakMap(); // by node
 
+// Older pages mark a dark palette with a class, and newer ones only set color-scheme.
+function followTheme() {
+  const isDark = document.querySelector(".dark-theme") || getComputedStyle(document.body).colorScheme === "dark";
+  document.documentElement.classList.toggle("triptych-dark", Boolean(isDark));
+}
+
 export function addStyle() {
   document.head.append(Object.assign(document.createElement("style"), { textContent: STYLE }));
+  const observer = new MutationObserver(followTheme);
+  for (const marked of [document.documentElement, document.body]) observer.observe(marked, { attributes: true });
+  followTheme();
 }
 
 function element(kinds, text = "", children = []) {

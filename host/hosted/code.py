@@ -2,12 +2,13 @@
 
 import dis
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import comfy.sd
@@ -20,10 +21,12 @@ _COMFY = Path(comfy.sd.__file__).parent
 _OURS = __name__.removesuffix("host.hosted.code")
 _LIBRARIES = ("torch", "torchaudio", "torchvision", "transformers", "tokenizers", "sentencepiece", "comfy_kitchen")
 _NUMERIC_FLAGS = ("fp", "bf16", "attention", "fast", "xformers")
-_ALWAYS_USED = ("torch.nn.functional", "comfy.ops", "comfy.rmsnorm", "comfy.ldm.common_dit")
-_FOR_PATCHES = ("comfy.lora", "comfy.float", "comfy.weight_adapter.lora")
+_FOR_PATCHES = {"comfy.lora": "calculate_weight", "comfy.float": "stochastic_rounding", "comfy.weight_adapter": "adapters"}
 # Many packs change these, and none computes with weights. Their choice of device and dtype is in the key.
-_NEVER_USED = ("comfy.model_management", "comfy.utils", "comfy.cli_args", "comfy.patcher_extension")
+_NOT_FOLLOWED = ("comfy.model_management", "comfy.utils", "comfy.cli_args", "comfy.patcher_extension")
+_FOLLOWED_IN_TORCH = ("torch", "torch.nn", "torch.nn.functional")
+# Methods of a module that only build, load or move it. What they did is in its settings.
+_NEVER_IN_A_PASS = re.compile(r"state_dict|^(__init__|__repr__|load_sd|reset_parameters|to|_apply|cuda|cpu)$")
 PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
 
 
@@ -91,46 +94,83 @@ def enclosed(function: FunctionType) -> list[Any]:
     return values
 
 
-def _text_of(value: Any, depth: int = 0) -> str:
-    """What a module or class holds under one name. Of data, only constants count: the rest is some cache."""
-    kind = type(value)
-    if kind in PLAIN:
-        return repr(value)
-    if depth > 4:
-        return ""
-    if kind is FunctionType:  # torch.no_grad and its like enclose the function that they wrap
-        return function_name(value) + _text_of(enclosed(value), depth + 1)
-    if kind in (tuple, list):
-        return ",".join([_text_of(item, depth + 1) for item in value])
-    if kind is dict:
-        return _text_of([item for item in value.items() if isinstance(item[0], str)], depth)
-    if kind in (classmethod, staticmethod, MethodType):
-        return _text_of(value.__func__, depth)
-    if kind is property:
-        return _text_of(value.fget, depth)
-    if kind is partial:
-        return _text_of([value.func, value.args, value.keywords], depth + 1)
-    if isinstance(value, type):
-        return class_name(value)
-    if callable(value):
-        return class_name(kind) + str(getattr(value, "__name__", ""))
-    return ""
+@cache
+def _names_in(code: CodeType) -> tuple[str, ...]:
+    inner = [name for value in code.co_consts if isinstance(value, CodeType) for name in _names_in(value)]
+    return tuple(dict.fromkeys([*code.co_names, *inner]))
 
 
-def _text_of_all(owner: Any) -> str:
-    items = [item for item in list(vars(owner).items()) if not item[0].startswith("__") or callable(item[1])]
-    return ";".join([f"{name}={text}" for name, value in items if (text := _text_of(value))])
+@cache
+def _may_run(name: str) -> bool:
+    return not _NEVER_IN_A_PASS.search(name)
 
 
-def _modules_used_by(classes: Iterable[type], patched: bool) -> list[ModuleType]:
-    """ComfyUI's modules that define these classes, and those that they have imported functions from."""
-    names = {kind.__module__ for kind in classes if kind.__module__.startswith("comfy.")}
-    for name in list(names):
-        values = vars(sys.modules[name]).values()
-        names |= {str(value.__module__) for value in values if type(value) is FunctionType}
-    names = {name for name in names if name.startswith("comfy.") and name not in _NEVER_USED}
-    names |= {*_ALWAYS_USED, *(_FOR_PATCHES if patched else ())}
-    return [sys.modules[name] for name in sorted(names) if name in sys.modules]
+def _is_followed(module: str) -> bool:
+    return module.partition(".")[0] == "comfy" and module not in _NOT_FOLLOWED
+
+
+class _Walk:
+    """From classes to their methods, and on to whatever ComfyUI's functions name. Of data, only constants count."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._seen: set[int] = set()
+
+    def _is_new(self, value: object) -> bool:
+        is_new = id(value) not in self._seen
+        self._seen.add(id(value))
+        return is_new
+
+    def members(self, kind: type) -> None:
+        is_module = issubclass(kind, torch.nn.Module)
+        for base in kind.__mro__[:-1]:
+            if self._is_new(base):
+                self.lines.append(class_name(base))
+                for name, value in list(vars(base).items()):
+                    if (callable(value) or not name.startswith("__")) and (_may_run(name) or not is_module):
+                        self.value(name, value)
+
+    def _named(self, namespace: Mapping[str, Any], names: tuple[str, ...], depth: int = 0) -> None:
+        """A function's names may be globals, or the parts of one such as torch.nn.functional.linear."""
+        for name in names:
+            if name not in namespace:
+                continue
+            value = namespace[name]
+            if not isinstance(value, ModuleType):
+                self.value(name, value)
+            elif depth < 4 and (_is_followed(value.__name__) or value.__name__ in _FOLLOWED_IN_TORCH):
+                self._named(vars(value), tuple(other for other in names if other != name), depth + 1)
+
+    def _function(self, name: str, function: FunctionType) -> None:
+        self.lines.append(f"{name}={function_name(function)}")
+        self.value(name, enclosed(function))  # torch.no_grad and its like enclose the function that they wrap
+        module = str(function.__globals__.get("__name__"))
+        if _is_followed(module) or (name == "forward" and module.startswith("torch.nn.")):
+            self._named(function.__globals__, _names_in(function.__code__))
+
+    def value(self, name: str, value: Any, depth: int = 0) -> None:
+        kind = type(value)
+        if kind in PLAIN:
+            self.lines.append(f"{name}={value!r}")
+        elif kind is FunctionType:
+            if self._is_new(value):
+                self._function(name, value)
+            else:
+                self.lines.append(f"{name}={value.__qualname__}")
+        elif kind in (tuple, list, dict) and depth < 4:
+            for item in [pair for pair in value.items() if type(pair[0]) is str] if kind is dict else value:
+                self.value(name, item, depth + 1)
+        elif kind in (classmethod, staticmethod, MethodType, property):
+            self.value(name, value.fget if kind is property else value.__func__)
+        elif kind is partial:
+            self.value(name, [value.func, value.args, value.keywords], depth + 1)
+        elif isinstance(value, type):
+            self.lines.append(f"{name}={class_name(value)}")
+            if _is_followed(value.__module__):
+                self.members(value)
+        elif callable(value):
+            self.lines.append(f"{name}={class_name(kind)}{getattr(value, '__name__', '')}")
+            self.value(name, getattr(value, "__dict__", {}).get("__wrapped__"))
 
 
 def _returns_nothing(function: Any) -> bool:
@@ -139,18 +179,15 @@ def _returns_nothing(function: Any) -> bool:
     return all("CONST" in step.opname and step.argval is None for step in returned)
 
 
-def _global_hooks() -> list[str]:
-    """torch's hooks on all modules. A profiler's, which returns nothing, is known by its code alone."""
-    own = vars(torch.nn.modules.module)
-    hooks = [*own["_global_forward_hooks"].values(), *own["_global_forward_pre_hooks"].values()]
-    return [
-        repr(hook.__code__.co_code) if type(hook) is FunctionType and _returns_nothing(hook) else _text_of(hook)
-        for hook in hooks
-    ]
-
-
 def describe_code(classes: Iterable[type], patched: bool) -> list[str]:
-    """The functions and constants of these classes and their modules. Another pack's code raises NoIdentity."""
-    bases = {base for kind in classes for base in kind.__mro__ if base is not object}
-    of_classes = sorted(class_name(kind) + _text_of_all(kind) for kind in bases)
-    return of_classes + _global_hooks() + [_text_of_all(module) for module in _modules_used_by(bases, patched)]
+    """The functions and constants that these classes can reach. Another pack's code among them raises NoIdentity."""
+    walk = _Walk()
+    for kind in classes:
+        walk.members(kind)
+    for module, name in _FOR_PATCHES.items() if patched else ():
+        walk.value(name, getattr(sys.modules.get(module), name, None))
+    own = vars(torch.nn.modules.module)
+    for hook in [*own["_global_forward_hooks"].values(), *own["_global_forward_pre_hooks"].values()]:
+        is_a_profilers = type(hook) is FunctionType and _returns_nothing(hook)  # known by its code alone
+        walk.value("hook", hook.__code__.co_code if is_a_profilers else hook)
+    return walk.lines

@@ -35,7 +35,7 @@ class _Describer:
     def __init__(self, top: torch.nn.Module) -> None:
         modules = dict(top.named_modules())
         self.modules = {path: module for path, module in modules.items() if not path.endswith(PROBE)}
-        self.classes = set(map(type, self.modules.values()))
+        self.classes = dict.fromkeys(map(type, self.modules.values()))
         self._seen: dict[int, object] = {id(module): f"module {path}" for path, module in modules.items()}
         self._alive: list[object] = []  # an id says nothing once its object has gone
 
@@ -89,7 +89,7 @@ class _Describer:
             return name, repr(value.tolist() if hasattr(value, "tolist") else value)
         if not hasattr(value, "__dict__"):
             raise NoIdentity(f"this model holds a {type(value).__name__}, which Triptych cannot look into")
-        self.classes.add(type(value))
+        self.classes[type(value)] = None
         return name, self.value(vars(value))
 
 

@@ -40,7 +40,7 @@ def is_on() -> bool:
     return isinstance(settings, dict) and settings.get(SETTING) is True
 
 
-def _method_of(name: str, kind: Any) -> str | None:
+def method_to_change(name: str, kind: Any) -> str | None:
     """The name of the method that runs this node, if it is a text-encoder loader of stock's own."""
     home = getattr(kind, "RELATIVE_PYTHON_MODULE", None) or "nodes"
     if "Loader" not in name or home.partition(".")[0] not in ("nodes", "comfy_extras"):
@@ -124,7 +124,7 @@ def _watching_files(get: Callable[..., Any]) -> Callable[..., Any]:
 def _turn_on() -> None:
     for name, kind in list(nodes.NODE_CLASS_MAPPINGS.items()):
         try:
-            if method := _method_of(name, kind):
+            if method := method_to_change(name, kind):
                 own = inspect.getattr_static(kind, method)
                 is_of_class = isinstance(own, classmethod)
                 run = _switched(name, own.__func__ if is_of_class else own)

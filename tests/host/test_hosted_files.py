@@ -178,7 +178,8 @@ def test_a_gguf_that_cannot_be_run_rightly(new_comfy, shallow):
 def test_every_quantised_format(new_comfy, shallow):
     """The feed-forward size is no multiple of 16, so nvfp4 and mxfp8 pad it."""
     model = resized(GEMMA2, "llama.Gemma2_2B_Config", intermediate_size=70, num_hidden_layers=3)
-    formats = iter([format for format in FORMATS if format != "w4a8 offsets"] * 2)  # stock drops those offsets
+    unread = ("w4a8 offsets", "w6a8")  # stock drops those offsets, and has six bits only in later versions
+    formats = iter([format for format in FORMATS if format not in unread] * 2)
     with in_float32(shallow, "lumina2", model) as (kind, _, state, folder):
         state = {key: one.bfloat16() if one.is_floating_point() else one for key, one in state.items()}
         for key in [key for key in state if key.endswith("_proj.weight")]:

@@ -34,6 +34,11 @@ FORMATS = {
         {"convrot_groupsize": 64, "codebook": False, "symmetric": False},
         {"format": "asym_w4a8_int8", "convrot_groupsize": 64},
     ),
+    "w6a8": (
+        "AsymW4A8Int8Layout",
+        {"convrot_groupsize": 64, "bits": 6},
+        {"format": "w6a8_int8", "convrot_groupsize": 64},
+    ),
     "fp8": ("TensorCoreFP8Layout", {"scale": "recalculate"}, {"format": "float8_e4m3fn"}),
 }
 

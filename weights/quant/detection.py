@@ -14,10 +14,10 @@ from .nvfp4 import Nvfp4
 from .plain import Plain
 from .scaled_fp8 import ScaledFp8
 from .w4a4 import W4a4
-from .w4a8 import W4a8
+from .w4a8 import W4a8, W6a8
 
 # The first that detects itself counts.
-FORMATS: tuple[type[Format], ...] = (Nvfp4, Mxfp8, Int8, W4a4, W4a8, ScaledFp8, Ggml, Plain)
+FORMATS: tuple[type[Format], ...] = (Nvfp4, Mxfp8, Int8, W4a4, W4a8, W6a8, ScaledFp8, Ggml, Plain)
 
 # These scale activations for products or caches of few bits. Ours are floats, as are those of ComfyUI's text encoders.
 _ACTIVATION_SCALES = ("scale_input", "input_scale", "input_scale_ub", "output_scale", "k_scale", "v_scale")
@@ -28,7 +28,7 @@ COMPANIONS = (*_HARMLESS, *dict.fromkeys(name for kind in FORMATS for name in ki
 
 @dataclass(frozen=True)
 class Unreadable(Format):
-    """Its error waits until the tensor is needed, so that the rest of the file can be described and used."""
+    """A tensor that we cannot decode. Its error waits until it is needed, so that the rest of the file can be used."""
 
     error: str
     host_may_read: bool = False  # the file names a format of ComfyUI's that is newer than ours

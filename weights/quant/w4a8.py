@@ -1,4 +1,4 @@
-"""W4A8: rotated rows as 4-bit codes, with a scale for each group and each row, and perhaps a codebook or offsets."""
+"""W4A8 and W6A8: rotated rows as codes, with a scale for each group and each row, and perhaps a codebook or offsets."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,15 +26,16 @@ class W4a8(KitchenFormat):
     rotation: int
 
     name = "asym_w4a8_int8"
+    bits = 4
     companions = ("weight_s_rel", "weight_s_channel", "weight_codebook", "weight_correction")
     decoder = "dequantize_w4a8_int8_weight"
 
     @classmethod
     def detect(cls, layer: Layer) -> Format | None:
-        if layer.note.get("format") != cls.name:
+        if layer.note.get("format") != cls.name or len(layer.stored.shape) == 3:  # stacks of experts are ComfyUI's
             return None
         stored, group = check_layer(layer, "I8", "U8"), layer.setting("group_size", 16)
-        rows, columns = stored.shape[0], 2 * stored.shape[-1]
+        rows, columns = stored.shape[0], stored.shape[-1] * 8 // cls.bits
         is_allowed = type(group) is int and group >= 4 and (group % 16 == 0 or 16 % group == 0)
         if len(stored.shape) != 2 or not is_allowed or columns % max(group, 16):
             raise layer.faulty(f"its group_size does not fit a weight of shape {list(stored.shape)}")
@@ -53,7 +54,7 @@ class W4a8(KitchenFormat):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.stored.shape[0], 2 * self.stored.shape[1]
+        return self.stored.shape[0], self.stored.shape[1] * 8 // self.bits
 
     @property
     def scales(self) -> tuple[TensorRef, ...]:
@@ -81,3 +82,11 @@ class W4a8(KitchenFormat):
             convrot_groupsize=self.rotation,
             output_dtype=torch.float32,
         )
+
+
+@dataclass(frozen=True)
+class W6a8(W4a8):
+    """A row is a plane of each code's low four bits, and then one of its top two. It needs comfy-kitchen 0.2.41."""
+
+    name = "w6a8_int8"
+    bits = 6

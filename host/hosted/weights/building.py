@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
+import comfy.ops
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -50,13 +51,22 @@ class Stored(Source):
         super().hold(values, written)
         self.is_written = self.is_written or written
 
+    @property
+    def only_stock_reads(self) -> bool:
+        """Whether it is in a format that this ComfyUI knows, and we do not."""
+        note = self.file.notes.get(self.name.removesuffix(".weight"), {})
+        is_new = isinstance(self.weight.format, Unreadable) and self.weight.format.host_may_read
+        return is_new and note.get("format") in getattr(comfy.ops, "QUANT_ALGOS", ())
+
     def tensor(self) -> LazyTensor:
         return LazyTensor.of(self.weight.shape, self.weight.format.plain_dtype or torch.float16, self)
 
     def fitted(self, shape: torch.Size) -> LazyTensor:
-        """The tensor without its padding. Some formats pad a matrix, and only the model knows its true shape."""
+        """The tensor in the shape that the model wants. Some formats pad a matrix, and only it knows the true one."""
         if self.weight.shape == tuple(shape):
             return self.tensor()
+        if self.only_stock_reads:  # it may be packed in any way
+            return LazyTensor.of(shape, torch.float16, self)
         return Stored(self.file, self.name, self.weight.fitted(shape), self._budget).tensor()
 
 

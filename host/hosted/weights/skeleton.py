@@ -48,8 +48,8 @@ def _check_all_are_used(request: Request, origins: Mapping[str, Stored]) -> list
 def _why_unstreamable(weights: Mapping[str, Weight], layers: Sequence[str]) -> str | None:
     if layers:
         return f"its {layers[0]} layers read their own weights"
-    unreadable = next((weight.format for weight in weights.values() if isinstance(weight.format, Unreadable)), None)
-    return None if unreadable is None else f"Triptych does not decode all of its formats ({unreadable.error})"
+    is_unreadable = any(isinstance(weight.format, Unreadable) for weight in weights.values())
+    return "it is quantised in a format that is newer than Triptych" if is_unreadable else None
 
 
 def _set(root: torch.nn.Module, key: str, parameter: Any) -> None:
@@ -81,7 +81,8 @@ def build_skeleton(request: Request) -> tuple[Any, Skeleton]:
         notices.append(f"{request.label} lacks {first_few(defaults)}. As in stock, the model's defaults are used.")
     weights = {key: stored.weight for key, stored in origins.items()}
     for key, stored in origins.items():
-        if not (request.stock_reads_the_files and getattr(stored.weight.format, "host_may_read", False)):
+        is_a_scale = bool(built.operations.unstreamed) and key.rpartition(".")[2] not in ("weight", "bias")
+        if not stored.only_stock_reads and not is_a_scale:
             stored.weight.check(stored.file.label, key)
 
     tables = {f"{name}.weight" for name, layer in root.named_modules() if isinstance(layer, MetaOperations.Embedding)}
