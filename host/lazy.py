@@ -15,6 +15,7 @@ _DESCRIPTIONS = frozenset(
     + ("is_floating_point", "is_complex", "is_sparse", "is_quantized", "requires_grad", "grad", "grad_fn", "is_leaf")
     + ("__len__", "stride", "storage_offset", "is_contiguous", "is_pinned", "is_nested", "untyped_storage", "_version")
 )
+_META = torch.device("meta")
 _ITSELF = ("detach", "data", "requires_grad_", "contiguous")
 _WRITES = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__")
 _EXPOSING = ("numpy", "__array__", "data_ptr")  # these give away the values' memory, but not as a tensor
@@ -56,26 +57,38 @@ class Source:
 
 
 class LazyTensor(torch.Tensor):
+    """What stock asks of every weight in every pass is answered here, which is far quicker than torch's dispatch."""
+
     source: Source
+    _shape: torch.Size
+    _dtype: torch.dtype
 
     @classmethod
     def of(cls, shape: Any, dtype: torch.dtype, source: Source) -> "LazyTensor":
-        lazy = torch.empty(shape, dtype=dtype, device="meta").as_subclass(cls)
-        lazy.source = source
+        lazy = torch.empty(shape, dtype=dtype, device=_META).as_subclass(cls)
+        lazy.source, lazy._shape, lazy._dtype = source, torch.Size(shape), dtype
         return lazy
 
-    def read(self, to_write: bool = False) -> torch.Tensor:
-        return self.source.read(to_write).to(self.source.device, self.dtype)
+    shape: Any = property(lambda self: self._shape)
+    ndim: Any = property(lambda self: len(self._shape))
+    dtype: Any = property(lambda self: self._dtype)
+    device: Any = property(lambda self: self.source.device)
 
-    def _to(self, *args: Any, copy: bool = False, **kwargs: Any) -> torch.Tensor:
-        """A matrix stays unread, since stock casts each one before it multiplies by it."""
-        like = map_tensors(args, lambda tensor: torch.empty(0, dtype=tensor.dtype, device=tensor.device))
-        target = torch.empty(0, dtype=self.dtype, device=self.device).to(*like, **kwargs)
-        if not copy and (target.dtype, target.device) == (self.dtype, self.device):
+    def read(self, to_write: bool = False) -> torch.Tensor:
+        return self.source.read(to_write).to(self.device, self.dtype)
+
+    def to(self, *args: Any, copy: bool = False, **kwargs: Any) -> Any:  # type: ignore[override]
+        """As for any tensor. A matrix stays unread, since stock casts each one before it multiplies by it."""
+        if args and isinstance(args[0], torch.Tensor):
+            args = args[0].device, args[0].dtype, *args[1:]
+        device, dtype = torch._C._nn._parse_to(*args, **kwargs)[:2]
+        device = self.device if device in (None, self.device) else torch.empty(0, device=device).device
+        dtype = dtype or self.dtype
+        if not copy and (dtype, device) == (self.dtype, self.device):
             return self
         if copy or self.ndim != 2:
-            return self.read().to(target, copy=True)
-        return LazyTensor.of(self.shape, target.dtype, self.source.copy(self.dtype, target.device))
+            return self.read().to(device, dtype, copy=True)
+        return LazyTensor.of(self.shape, dtype, self.source.copy(self.dtype, device))
 
     def _set_data(self, values: torch.Tensor) -> None:
         """Moving a module sets each parameter's data to a copy of itself, which changes nothing here."""
@@ -89,13 +102,13 @@ class LazyTensor(torch.Tensor):
         if name == "__repr__":
             return f"LazyTensor({list(self.shape)}, {self.dtype})"
         if name == "device":
-            return self.source.device
+            return self.device
         if name in ("is_meta", "is_cuda", "is_cpu"):
             return name == f"is_{self.source.device.type}"
         if name in _ITSELF:
             return self
         if name == "to":
-            return self._to(*args, **kwargs)
+            return self.to(*args, **kwargs)
         if name == "empty_like":  # stock's cast_to makes its target this way
             given = {option: value for option, value in kwargs.items() if value is not None}
             return torch.empty(self.shape, **{"dtype": self.dtype, "device": self.device, **given})

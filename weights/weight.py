@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 
 import torch
@@ -25,14 +26,14 @@ class Weight:
     def stored(self) -> TensorRef:
         return self.format.stored
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         shape = self.format.shape[::-1] if self.transposed else self.format.shape
         return shape if self.order is None else (len(self.order), *shape[1:])
 
-    @property
+    @cached_property
     def row_count(self) -> int:
-        """A vector and a scalar are one row."""
+        """How many rows it has. A vector and a scalar are one."""
         return prod(self.shape[:-1])
 
     @property
@@ -50,14 +51,14 @@ class Weight:
             raise TriptychError(f"{label} has the two halves of {name} in different formats. Use another file.")
 
     def rearranged(self, transposed: bool = False, order: Sequence[int] | None = None) -> "Weight":
-        """Quantised elements cannot be moved within or between rows, so they are then decoded first."""
+        """The weight transposed or reordered. Quantised elements cannot be moved, so they are then decoded first."""
         moves_elements = transposed or (order is not None and len(self.shape) == 1)
         quantised = self.format.plain_dtype is None and not isinstance(self.format, Unreadable)
         format = Derived.of([self.format], self.format.shape) if moves_elements and quantised else self.format
         return replace(self, format=format, transposed=transposed or self.transposed, order=order)
 
     def fitted(self, shape: Sequence[int]) -> "Weight":
-        """Some formats pad a matrix and do not record its true shape, which only the model knows."""
+        """The weight without its padding. Some formats do not record the true shape, which only the model knows."""
         return replace(self, format=self.format.fitted(tuple(shape)))
 
     def for_product(self, columns: torch.Tensor) -> tuple["Weight", torch.Tensor]:

@@ -9,7 +9,6 @@ import comfy.model_patcher
 import torch
 
 from ...errors import TriptychError
-from ...model_management import exact_arithmetic
 from ...notices import gathering, log, notify
 from ...tokenizers.syntax import check_prompt
 from .. import folders, messages
@@ -70,7 +69,7 @@ class HostedCLIP(BindingCLIP):
             own = {name: value for name, value in vars(self).items() if name not in _OUR_OWN and not callable(value)}
             stock = adopted(type(clip), clip)
             vars(stock).update(own)
-            with replaced(steps, "running", twin.root), exact_arithmetic(clip.patcher.load_device):
+            with replaced(steps, "running", twin.root):
                 return call(stock)
 
     def _or_by_stock(self, ours: Callable[[], Any], call: Callable[[Any], Any]) -> Any:

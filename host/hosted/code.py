@@ -21,7 +21,11 @@ _COMFY = Path(comfy.sd.__file__).parent
 _OURS = __name__.removesuffix("host.hosted.code")
 _LIBRARIES = ("torch", "torchaudio", "torchvision", "transformers", "tokenizers", "sentencepiece", "comfy_kitchen")
 _NUMERIC_FLAGS = ("fp", "bf16", "attention", "fast", "xformers")
-_FOR_PATCHES = {"comfy.lora": "calculate_weight", "comfy.float": "stochastic_rounding", "comfy.weight_adapter": "adapters"}
+_FOR_PATCHES = {
+    "comfy.lora": "calculate_weight",
+    "comfy.float": "stochastic_rounding",
+    "comfy.weight_adapter": "adapters",
+}
 # Many packs change these, and none computes with weights. Their choice of device and dtype is in the key.
 _NOT_FOLLOWED = ("comfy.model_management", "comfy.utils", "comfy.cli_args", "comfy.patcher_extension")
 _FOLLOWED_IN_TORCH = ("torch", "torch.nn", "torch.nn.functional")

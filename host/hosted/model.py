@@ -21,7 +21,7 @@ from .floor import cause_of, is_final
 from .request import Request
 from .settings import Entrance
 from .shortcuts import sequences
-from .snapshot import Change, Snapshot, undo
+from .snapshot import Change, undo
 from .steps import Steps
 from .weights.skeleton import Skeleton
 
@@ -134,7 +134,7 @@ class HostedModel:
 
     def _computed(self, call: Call) -> tuple[Any, bool]:
         """The result, and whether it may be cached."""
-        before, random_state, unplanned = Snapshot(self.root, call.path), torch.get_rng_state(), self._unplanned
+        before, random_state, unplanned = self.steps.as_built.changes(), torch.get_rng_state(), self._unplanned
         if self._passes_on(call):
             result, as_planned = call.run_on(self.root, call.tokens), True
             self.steps.check(result, {}, generated=False, final=True)
@@ -142,7 +142,7 @@ class HostedModel:
             result, as_planned = self.steps.run(call, before)
         if not as_planned or not torch.equal(random_state, torch.get_rng_state()):
             self._unplanned += 1
-        notes = before.changes() if call.scope else []  # another pack's code may count on its own
+        notes = self.steps.as_built.changes_since(before) if call.scope else []  # a pack's code may need its own
         self._notes += notes
         if not call.path:
             release_freed_memory()

@@ -1,5 +1,6 @@
 """All that is set on a model's modules, as values for a key."""
 
+import re
 from enum import Enum
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -16,6 +17,9 @@ BOOKKEEPING = frozenset(
     ("execution_device", "device", "current_weight_patches_uuid", "current_patcher")
     + ("triptych_hosted", "triptych_replaced")
 )
+# torch gives each module these too, and no pass uses them.
+IDLE = frozenset(name for name in vars(torch.nn.Module()) if re.search("backward|state_dict|persistent|always", name))
+_IGNORED = BOOKKEEPING | IDLE
 PROBE = "triptych_probe"  # the name of a layer that we add, and that never runs
 _PLAIN = frozenset(PLAIN)
 
@@ -39,14 +43,14 @@ class _Describer:
         self._seen: dict[int, object] = {id(module): f"module {path}" for path, module in modules.items()}
         self._alive: list[object] = []  # an id says nothing once its object has gone
 
-    def module(self, module: torch.nn.Module, ignored: frozenset[str] = BOOKKEEPING) -> str:
+    def module(self, module: torch.nn.Module, ignored: frozenset[str] = _IGNORED) -> str:
         described: list[object] = [type(module).__module__, type(module).__qualname__]
         for name, value in vars(module).items():
             if name in ignored:
                 continue
             if type(value) in _PLAIN:
                 described += name, value
-            elif isinstance(value, (dict, set)) and not value:  # each module has a dozen of these
+            elif isinstance(value, dict) and not value:  # each module has several of these
                 continue
             elif name in ("_forward_hooks", "_forward_pre_hooks"):  # their keys count all hooks of the process
                 described += name, self.value(list(value.values()))
@@ -96,6 +100,6 @@ class _Describer:
 def describe(top: torch.nn.Module, patched: bool, unused: str = "") -> list[str]:
     """The settings and code of the module and all below it. `unused` names a method of its own that will not run."""
     describer = _Describer(top)
-    settings = [describer.module(top, BOOKKEEPING | {unused})]
+    settings = [describer.module(top, _IGNORED | {unused})]
     settings += [describer.module(module) for path, module in describer.modules.items() if path]
     return settings + describe_code(describer.classes, patched)

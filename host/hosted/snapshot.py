@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from operator import is_
 from typing import Any
 
 import torch
 
-from .settings import BOOKKEEPING, PROBE, is_no_change
+from .settings import BOOKKEEPING, IDLE, PROBE, is_no_change
 
 _ABSENT = object()
-# torch gives each module these too, and no pass uses them.
-_IDLE = frozenset(name for name in vars(torch.nn.Module()) if "backward" in name or "state_dict" in name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +20,10 @@ class Change:
     name: Any
     before: Any
     after: Any
+
+    @property
+    def place(self) -> tuple[str, str, Any]:
+        return self.path, self.holder, self.name
 
     @property
     def is_a_setting(self) -> bool:
@@ -45,40 +47,46 @@ def _put(entries: dict[Any, Any], name: Any, value: Any) -> None:
         entries[name] = value
 
 
-def _are_same(one: Any, other: Any) -> bool:
-    return len(one) == len(other) and all(map(is_, one, other))
+def _differ(one: Any, other: Any) -> bool:
+    return len(one) != len(other) or not all(map(is_, one, other))
+
+
+def _is_ours(module: torch.nn.Module, name: str, value: Any) -> bool:
+    return name in BOOKKEEPING or is_no_change(module, name, value)
 
 
 class Snapshot:
-    def __init__(self, root: torch.nn.Module, top: str = "") -> None:
-        """Of the module at the path `top`, and all below it."""
+    def __init__(self, root: torch.nn.Module) -> None:
         self._dicts: list[tuple[str, str, Any, dict[Any, Any], dict[Any, Any]]] = []  # each with a copy
         self._lists: list[tuple[str, str, list[Any], list[Any]]] = []
-        for path, module in root.get_submodule(top).named_modules(prefix=top):
+        for path, module in root.named_modules():
             if path.endswith(PROBE):
                 continue
             self._dicts.append((path, "", module, vars(module), dict(vars(module))))
             for name, value in vars(module).items():
-                if name in _IDLE or type(value) in (bool, int, float, str, torch.dtype) or name in BOOKKEEPING:
+                if name in IDLE or name in BOOKKEEPING or isinstance(value, type):
                     continue
                 if isinstance(value, list):
                     self._lists.append((path, name, value, list(value)))
                 elif isinstance(value, dict) or (is_dataclass(value) and hasattr(value, "__dict__")):
-                    if not isinstance(value, type):
-                        self._dicts.append((path, name, module, _entries(value), dict(_entries(value))))
+                    self._dicts.append((path, name, module, _entries(value), dict(_entries(value))))
 
     def changes(self) -> list[Change]:
-        changes = []
+        changes = [Change(path, "", name, then, now) for path, name, now, then in self._lists if _differ(now, then)]
         for path, holder, module, now, then in self._dicts:
-            if _are_same(now.values(), then.values()):
-                continue
-            for name in {**then, **now}:
-                before, after = then.get(name, _ABSENT), now.get(name, _ABSENT)
-                is_ours = not holder and (name in BOOKKEEPING or is_no_change(module, name, after))
-                if before is not after and not is_ours:
-                    changes.append(Change(path, holder, name, before, after))
-        changed_lists = [entry for entry in self._lists if not _are_same(*entry[2:])]
-        return [Change(path, "", name, then, now) for path, name, now, then in changed_lists] + changes
+            if (now or then) and _differ(now.values(), then.values()):
+                for name in {**then, **now}:
+                    before, after = then.get(name, _ABSENT), now.get(name, _ABSENT)
+                    if before is not after and (holder or not _is_ours(module, name, after)):
+                        changes.append(Change(path, holder, name, before, after))
+        return changes
+
+    def changes_since(self, earlier: Sequence[Change]) -> list[Change]:
+        """What has changed since `changes` gave these. It is far quicker than a new snapshot."""
+        then, now = ({change.place: change for change in some} for some in (earlier, self.changes()))
+        undone = [replace(one, before=one.after, after=one.before) for place, one in then.items() if place not in now]
+        further = [replace(one, before=then[place].after) if place in then else one for place, one in now.items()]
+        return undone + [change for change in further if change.before is not change.after]
 
 
 def undo(changes: Sequence[Change], root: torch.nn.Module) -> None:

@@ -23,7 +23,7 @@ from .call import ENCODE, Call
 from .floor import cause_of, is_final
 from .replacing import replaced
 from .request import Request
-from .snapshot import Snapshot, repeated, undo
+from .snapshot import Change, Snapshot, repeated, undo
 from .weights.choice import Choice
 from .weights.skeleton import Skeleton
 from .weights.streaming import Generating, Pass
@@ -139,25 +139,25 @@ class Steps:
         self.check(results[0][0] if call.path else results[0], {}, call.generates, final=True)
         return results[0]
 
-    def _is_rewired(self, call: Call) -> bool:
+    def _is_rewired(self, call: Call, changes: list[Change]) -> bool:
         """Whether another node has given the called module other layers, parameters, methods or hooks."""
-        changes = [change for change in self.as_built.changes() if change.path.startswith(call.path)]
-        changed = any(not c.is_a_setting and (c.path, c.name) != (call.path, ENCODE) for c in changes)
+        inside = [change for change in changes if change.path.startswith(call.path) and not change.is_a_setting]
+        changed = any(change.place != (call.path, "", ENCODE) for change in inside)
         return bool(changed or call.patcher.injections or self._streaming.held or self._streaming.edits.wrappers)
 
-    def _plan(self, call: Call, only_stock: bool) -> list[Callable[[bool], Any]]:
+    def _plan(self, call: Call, before: list[Change], only_stock: bool) -> list[Callable[[bool], Any]]:
         """The holders of the weights to try, in their order."""
         choice, generating = self.choice, call.generates or self._generates
         stock, streamed = partial(self._held_by_stock, call), partial(self._streamed, call)
         if choice.only_stock_can(call.generates, only_stock):
             return [stock]
-        if choice.prefers_stock(call, generating, partial(self._is_rewired, call)):
+        if choice.prefers_stock(call, generating, self._is_rewired(call, before)):
             return [stock, partial(streamed, False)]
         watchful = not generating and choice.holds_for_generation(call.device)
         return [partial(streamed, watchful), *([] if choice.obstacle else [stock])]
 
-    def run(self, call: Call, before: Snapshot) -> tuple[Any, bool]:
-        """The result, and whether it came about as its key says. A failed attempt is undone to `before`."""
+    def run(self, call: Call, before: list[Change]) -> tuple[Any, bool]:
+        """The result, and whether it came about as its key says. `before` are the model's changes since its build."""
         began = time.perf_counter()
         try:
             return self._first_that_works(call, before, only_stock=False)
@@ -165,13 +165,13 @@ class Steps:
             call.stats.passes += 1
             call.stats.seconds += time.perf_counter() - began
 
-    def _first_that_works(self, call: Call, before: Snapshot, only_stock: bool) -> tuple[Any, bool]:
-        plan, failures = self._plan(call, only_stock), list[Exception]()
+    def _first_that_works(self, call: Call, before: list[Change], only_stock: bool) -> tuple[Any, bool]:
+        plan, failures = self._plan(call, before, only_stock), list[Exception]()
         for holder, shortened in ((holder, shortened) for holder in plan for shortened in (True, False)):
             try:
                 result = holder(shortened)
             except Exception as error:
-                undo(before.changes(), self._root)
+                undo(self.as_built.changes_since(before), self._root)
                 if is_final(error):
                     raise
                 traceback.clear_frames(error.__traceback__)  # they hold the failed pass's tensors

@@ -77,11 +77,12 @@ def _switched(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
                 output = run(*args, **inputs)
             if not lines:
                 notify("This loader runs as stock does: it loads its files in a way that Triptych does not know.")
-        text = actions.shown(lines, notices=notices)["ui"]
-        if running and isinstance(output, tuple):
-            return {"ui": text, "result": output}
-        if getattr(output, "ui", text) is None:
-            output.ui = text
+        with suppress(Exception):  # the report is never worth a run
+            text = actions.shown(lines, notices=notices)["ui"]
+            if running and isinstance(output, tuple):
+                return {"ui": text, "result": output}
+            if getattr(output, "ui", text) is None:
+                output.ui = text
         return output
 
     return run_hosted

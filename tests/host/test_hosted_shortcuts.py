@@ -89,6 +89,11 @@ def test_a_shortcut_that_fails_its_check_is_not_taken(new_comfy):
         assert share(kind, clips) >= 1 and share(kind, clips, PROMPT + ".") >= 1
 
 
+def test_a_model_that_generates_inside_its_encode_keeps_its_positions(new_comfy):
+    with hosted.pair("ace15") as clips:
+        share(hosted_kinds.KINDS["ace15"], clips, hosted_kinds.PROMPTS[1])
+
+
 def test_a_root_that_chooses_a_layer_for_each_of_its_calls(new_comfy):
     with hosted.pair("ace15") as clips:
         for clip in clips:

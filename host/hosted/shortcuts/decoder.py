@@ -13,6 +13,7 @@ import torch
 
 from ....engine.cache import CACHE
 from ....engine.values import all_finite, map_tensors, tensors_in
+from ....errors import TriptychError
 from .agreement import TinyOperations, agrees, same, with_random_weights
 
 _DECODER = comfy.text_encoders.llama.Llama2_
@@ -153,13 +154,14 @@ def forward(needs: Needs, decoder: Any, *args: Any, **kwargs: Any) -> Any:
     """In place of the decoder's `forward`."""
     given = dict(inspect.signature(_DECODER.forward).bind(decoder, *args, **kwargs).arguments)
     del given["self"]
-    if given.get("embeds") is None:
+    unknown = [name for name in given.keys() - _UNDERSTOOD if given[name] is not None and given[name] is not False]
+    if unknown or given.get("embeds") is None:  # such as the past rows of a model that generates
+        if needs.first_position:
+            raise TriptychError(f"leaving out the padding does not suit a decoder that takes {unknown}")
         return _DECODER.forward(decoder, *args, **kwargs)
     embeds = given["embeds"]
     if given.get("position_ids") is None:
         given["position_ids"] = torch.arange(embeds.shape[1], device=embeds.device)[None] + needs.first_position
-    if any(value is not None and value is not False for name, value in given.items() if name not in _UNDERSTOOD):
-        return _DECODER.forward(decoder, **given)
     decoder = _shallower(decoder, needs, given)
     if needs.first_position or not _can_continue(decoder, given):  # there, every position moves with the length
         return _DECODER.forward(decoder, **given)

@@ -1,6 +1,5 @@
 """Who holds the weights for the next pass: ComfyUI, in the twin, or nobody, which is streaming."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -75,14 +74,14 @@ class Choice:
         working = working_set(largest_matrix(source), rows, patched=False)
         return HostMemory().may_keep(resident_size(source) + tables, working, device)
 
-    def prefers_stock(self, call: Call, generating: bool, is_rewired: Callable[[], bool]) -> bool:
+    def prefers_stock(self, call: Call, generating: bool, is_rewired: bool) -> bool:
         """Whether ComfyUI should hold the weights, where either way would work."""
         if self._request.weights == "stock":
-            obstacle = "another node has changed its layers, as a bypass LoRA does" if is_rewired() else self.obstacle
+            obstacle = "another node has changed its layers, as a bypass LoRA does" if is_rewired else self.obstacle
             if obstacle:
                 notify(f"{self._request.label} is streamed, not held by ComfyUI: {obstacle}.")
             return not obstacle
-        if not self.holds_for_generation(call.device) or is_rewired():
+        if not self.holds_for_generation(call.device) or is_rewired:
             return False
         # Stock rounds a patched weight by where it lies, and an encode must not depend on how much VRAM was free.
         return generating or (not self._skeleton.streaming.edits and self._evicts_nothing(call.device, call.rows))
