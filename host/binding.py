@@ -92,9 +92,10 @@ class BindingPatcher(ModelPatcher):
         weights = self.lazy_weights(self.patches, self.get_combined_hook_patches(self.forced_hooks))
         return {key: weight for key, weight in weights.items() if key.startswith(filter_prefix or "")}
 
-    def patch_weight_to_device(self, key: str, device_to: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Give the patched weight, as packs that extract a LoRA ask. The skeleton stays as it is."""
-        return self.lazy_weights(self.patches, {})[key].to(device_to, copy=True)
+    def patch_weight_to_device(self, key: str, device_to: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """The patched weight, or None if the files lack it. Packs that extract a LoRA ask for it this way."""
+        weight = self.lazy_weights(self.patches, {}).get(key)
+        return None if weight is None else weight.to(device_to or weight.device, copy=True)
 
     def load(self, *args: Any, **kwargs: Any) -> None:
         self.bind()

@@ -66,8 +66,9 @@ def add_nodes(*paths):
     import nodes
 
     for path in paths:
-        path = Path(nodes.__file__).parent / "comfy_extras" / f"{path}.py" if isinstance(path, str) else path
-        if not asyncio.run(nodes.load_custom_node(str(path))):
+        home = "comfy_extras" if isinstance(path, str) else "custom_nodes"
+        path = Path(nodes.__file__).parent / home / f"{path}.py" if isinstance(path, str) else path
+        if not asyncio.run(nodes.load_custom_node(str(path), module_parent=home)):
             raise ImportError(f"ComfyUI could not load {path}")
 
 

@@ -152,20 +152,20 @@ _TABLE = (
 KINDS = {kind.name: kind for kind in _TABLE}
 
 
-def _quantised(name, format):
+def quantised(name, format):
     first, *others = KINDS[name].files
     return replace(KINDS[name], name=f"{name}_{format}", files=(replace(first, quant=format), *others))
 
 
 # The classes above again, on the formats that the official templates give them.
 _QUANTISED = (
-    _quantised("wan", "fp8_scaled"),
-    _quantised("qwen_image", "fp8_scaled"),
-    _quantised("minimax", "nvfp4_awq"),
-    _quantised("ltx2", "fp4_mixed"),
-    _quantised("gemma4_e2b", "int8_convrot"),
-    _quantised("ltx2_gemma4_one_file", "int8_convrot"),
-    _quantised("minimax_music_pruned", "int8_convrot"),
+    quantised("wan", "fp8_scaled"),
+    quantised("qwen_image", "fp8_scaled"),
+    quantised("minimax", "nvfp4_awq"),
+    quantised("ltx2", "fp4_mixed"),
+    quantised("gemma4_e2b", "int8_convrot"),
+    quantised("ltx2_gemma4_one_file", "int8_convrot"),
+    quantised("minimax_music_pruned", "int8_convrot"),
 )
 KINDS |= {kind.name: kind for kind in _QUANTISED}
 # Slow kinds that differ little from another one, so each of their inputs is tried only once.
@@ -223,12 +223,16 @@ def stock_node(kind, names):
     return {"class_type": kind.loader, "inputs": inputs}
 
 
-def stock(kind, names):
+def add_loader(kind):
     import nodes
 
     if kind.loader not in nodes.NODE_CLASS_MAPPINGS:
         files = {"TripleCLIPLoader": "sd3", "QuadrupleCLIPLoader": "hidream", "LTXAVTextEncoderLoader": "lt_audio"}
         comfy_host.add_nodes(f"nodes_{files[kind.loader]}")
+
+
+def stock(kind, names):
+    add_loader(kind)
     return comfy_host.run(kind.loader, **stock_node(kind, names)["inputs"])[0]
 
 

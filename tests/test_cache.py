@@ -278,3 +278,25 @@ def test_a_long_prompts_working_memory_is_given_back(shallow):
     script = [sys.executable, "-c", KEPT_MEMORY, shallow.path("g"), shallow.path("t5")]
     grown, results = map(int, subprocess.check_output(script).split())
     assert grown < 2 * results + 16  # the results, their cache entries, and MiB to spare
+
+
+def test_an_update_of_triptych_gets_none_of_the_old_results(tmp_path, monkeypatch):
+    (tmp_path / "engine").mkdir()
+    monkeypatch.setattr(cache, "__file__", str(tmp_path / "engine/cache.py"))
+    for version, code in enumerate(("eps = 1e-6", "eps = 1e-5", "eps = 1e-6")):
+        (tmp_path / "engine/linear.py").write_text(code)
+        monkeypatch.setattr(cache, "OWN_CODE", cache._own_code())
+        result = cache.Cache().fetch("a prompt", lambda version=version: (torch.tensor(version), True))
+        assert result == version % 2
+
+
+@pytest.mark.skipif(os.name == "nt", reason="a folder under the user's profile is private already")
+@pytest.mark.parametrize("there", [None, "an old entry", "other files"])
+def test_only_the_owner_can_read_the_cache(tmp_path, monkeypatch, there):
+    monkeypatch.setenv("TRIPTYCH_CACHE_DIR", str(place := tmp_path / "cache"))
+    if there:
+        place.mkdir(mode=0o755)
+        (place / (f"{0:064x}.entry" if there == "an old entry" else "notes.txt")).touch(mode=0o644)
+    cache.Cache().put({"a prompt": torch.ones(1)})
+    assert {entry.stat().st_mode & 0o777 for entry in place.glob("*.entry")} == {0o600}
+    assert place.stat().st_mode & 0o777 == (0o755 if there == "other files" else 0o700)

@@ -20,14 +20,15 @@ from ...engine.hashing import NoIdentity, digest
 _COMFY = Path(comfy.sd.__file__).parent
 _OURS = __name__.removesuffix("host.hosted.code")
 _LIBRARIES = ("torch", "torchaudio", "torchvision", "transformers", "tokenizers", "sentencepiece", "comfy_kitchen")
+_HOSTS = ("comfy", "comfy_aimdo", "comfy_api", "comfy_execution", "comfy_extras")
 _NUMERIC_FLAGS = ("fp", "bf16", "attention", "fast", "xformers")
 _FOR_PATCHES = {
     "comfy.lora": "calculate_weight",
     "comfy.float": "stochastic_rounding",
     "comfy.weight_adapter": "adapters",
 }
-# Many packs change these, and none computes with weights. Their choice of device and dtype is in the key.
-_NOT_FOLLOWED = ("comfy.model_management", "comfy.utils", "comfy.cli_args", "comfy.patcher_extension")
+# These manage memory, and compute nothing. Many packs change them, and their choice of device and dtype is in the key.
+_NOT_FOLLOWED = re.compile(r"comfy\.(\w*management|\w*memory|\w*patcher\w*|model_prefetch|utils|cli_args)$")
 _FOLLOWED_IN_TORCH = ("torch", "torch.nn", "torch.nn.functional")
 # Methods of a module that only build, load or move it. What they did is in its settings.
 _NEVER_IN_A_PASS = re.compile(r"state_dict|^(__init__|__repr__|load_sd|reset_parameters|to|_apply|cuda|cpu)$")
@@ -61,7 +62,7 @@ def _pack_of(module: str, file: str | None) -> str | None:
     if "custom_nodes" in parts[:-1]:
         return parts[parts.index("custom_nodes") + 1]
     is_installed = "site-packages" in parts or "dist-packages" in parts
-    is_known = top in ("comfy", "comfy_aimdo", *_LIBRARIES) or top in sys.stdlib_module_names
+    is_known = top in (*_HOSTS, *_LIBRARIES) or top in sys.stdlib_module_names
     return None if is_known or is_installed else Path(file or module).name
 
 
@@ -109,8 +110,9 @@ def _may_run(name: str) -> bool:
     return not _NEVER_IN_A_PASS.search(name)
 
 
+@cache
 def _is_followed(module: str) -> bool:
-    return module.partition(".")[0] == "comfy" and module not in _NOT_FOLLOWED
+    return module.partition(".")[0] == "comfy" and not _NOT_FOLLOWED.match(module)
 
 
 class _Walk:

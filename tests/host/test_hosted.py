@@ -1,6 +1,5 @@
 """Triptych Load CLIP through stock's nodes and other packs, against stock's own loader."""
 
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -280,25 +279,6 @@ def test_generation_decodes_no_weight_for_each_token(new_comfy, shallow):
     assert decoded[1] - decoded[0] == 5  # each new token's own row of the embedding table
 
 
-@contextmanager
-def simulated_gpu(free):
-    """A device that computes like the CPU, with free[0] bytes. Gives the mock of ComfyUI's loading."""
-    import comfy.model_management as management
-
-    device = torch.device("cpu", 1)
-    management.unload_all_models()
-    with ExitStack() as patches:
-        for name, value in (("text_encoder_device", device), ("get_torch_device", device)):
-            patches.enter_context(mock.patch.object(management, name, return_value=value))
-
-        def free_memory(dev=None, torch_free_too=False):
-            return (free[0], 0) if torch_free_too else free[0]
-
-        patches.enter_context(mock.patch.object(management, "get_free_memory", free_memory))
-        yield patches.enter_context(mock.patch.object(management, "free_memory", wraps=management.free_memory))
-        management.unload_all_models()
-
-
 def test_auto_takes_stocks_way_on_a_gpu_only_when_there_is_room(new_comfy, shallow):
     import comfy.model_management as management
 
@@ -311,7 +291,7 @@ def test_auto_takes_stocks_way_on_a_gpu_only_when_there_is_room(new_comfy, shall
         encode(on_cpu, "d")
         assert on_cpu.stats.weights == "streamed"
         hosted.restart()
-        with simulated_gpu(free) as made_room:
+        with hosted.simulated_gpu(free) as made_room:
             ours = hosted_kinds.ours(kind, names, "auto")
             assert_same(encode(ours, "a"), expected["a"])
             assert ours.stats.weights == "streamed" and not made_room.called
@@ -332,7 +312,7 @@ def test_auto_takes_stocks_way_on_a_gpu_only_when_there_is_room(new_comfy, shall
 def test_a_device_that_failed_its_check_fills_no_cache(new_comfy, shallow):
     from triptych.engine import selfcheck
 
-    with hosted.thin("wan") as (kind, names), simulated_gpu([16 << 30]):
+    with hosted.thin("wan") as (kind, names), hosted.simulated_gpu([16 << 30]):
         ours, passes = hosted_kinds.ours(kind, names, "stock"), []
         for sound in (False, False, True, True):
             with mock.patch.object(selfcheck, "is_sound", return_value=sound):

@@ -1,16 +1,20 @@
 """The switch, which runs stock's loaders as ours."""
 
 import json
+from unittest import mock
 
 import pytest
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
+import hosted_kinds
 import random_files
+from comfy_host import run
+from support import hosted
 from support.checks import assert_close
 from support.page import CHROMIUM, opened
 from support.server import serving
 
-BUILT = "CLIP/text encoder model load device"  # what stock logs whenever it builds a model
 SAMPLING = {"seed": 1, "steps": 2, "cfg": 4.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
 SOCKETS = {"model": ["model", 0], "positive": ["yes", 0], "negative": ["no", 0], "latent_image": ["empty", 0]}
 WORKFLOW = {
@@ -64,15 +68,16 @@ def test_a_stock_workflow_in_the_browser_and_after_a_restart(new_served, server,
     )
 
     monkeypatch.setenv("TRIPTYCH_REPLACE_LOADERS", "1")
-    monkeypatch.setenv("TRIPTYCH_CACHE_DIR", str(server.cache))
+    monkeypatch.setenv("TRIPTYCH_CACHE_DIR", str(cache := server.cache))
     graph = json.loads(metadata["prompt"])
     with serving(new_served, tmp_path / "second", shallow) as server:
         (server.base / "models/text_encoders" / whole.name).symlink_to(whole)
+        entries = set(cache.glob("*.entry"))
         assert_close(saved_latent(server, server.run(graph))[0], expected)
-        assert BUILT not in (server.base / "log.txt").read_text()
+        assert entries and set(cache.glob("*.entry")) == entries
         next(node for node in graph.values() if node["inputs"].get("text"))["inputs"]["text"] = "a dog"
         server.run(graph)
-        assert BUILT in (server.base / "log.txt").read_text()
+        assert set(cache.glob("*.entry")) > entries
     whole.unlink()
 
 
@@ -95,39 +100,65 @@ def test_the_setting_reaches_api_clients(served, server):
     finally:
         settings.write_bytes(before)
         junk.unlink()
-    assert [error["node_type"] for error in errors] == ["TripleCLIPLoader", "TriptychLoadCLIP", "TripleCLIPLoader"]
-    assert "is a web page" in errors[1]["exception_message"]
+    assert ["is a web page" in error["exception_message"] for error in errors] == [False, True, False]
 
 
-def test_which_loaders_are_replaced(comfy, shallow):
-    import os
-    from unittest import mock
-
+def test_which_loaders_are_switched(comfy, shallow):
     import nodes
 
-    from triptych.host.hosted import switch
+    def own_attributes():
+        return {name: dict(vars(kind)) for name, kind in nodes.NODE_CLASS_MAPPINGS.items() if "CLIPLoader" in name}
 
-    def replaced(kind, **inputs):
-        # Without a server, ComfyUI's extra nodes have been loaded as if they were a pack's.
-        extras = {name: object for name in ("TripleCLIPLoader", "LTXAVTextEncoderLoader")}
-        with (
-            mock.patch.dict(os.environ, TRIPTYCH_REPLACE_LOADERS="1"),
-            mock.patch.dict(nodes.NODE_CLASS_MAPPINGS, extras),
-        ):
-            node = switch.on_prompt({"prompt": {"1": {"class_type": kind, "inputs": inputs}}})["prompt"]["1"]
-        return node["inputs"] if node["class_type"] == "TriptychLoadCLIP" else None
+    class OtherPacks(nodes.CLIPLoader):
+        RELATIVE_PYTHON_MODULE = "custom_nodes.other"
 
-    name = shallow.name("l")
-    (shallow.folder("checkpoints") / "ltx.safetensors").touch()
-    assert replaced("DualCLIPLoader", clip_name1=name, clip_name2=name, type="flux", device="cpu") == {
-        **{"clip_name": name, "clip_name2": name, "type": "flux", "device": "cpu"}
+    with hosted.thin("sd3") as (kind, names), hosted.switch_on():
+        hosted_kinds.stock(kind, names)  # ComfyUI notes its own things on a class at its first use
+    before = own_attributes()
+    with hosted.thin("sd3") as (kind, names):
+        inputs = {"clip_name": names[0], "type": "sd3"}
+        with mock.patch.dict(nodes.NODE_CLASS_MAPPINGS, OtherLoader=OtherPacks), hosted.switch_on():
+            clips = [
+                hosted_kinds.stock(kind, names),
+                run("CLIPLoader", **inputs)[0],
+                run("DualCLIPLoader", clip_name1=names[0], clip_name2=names[2], type="flux", device="cpu")[0],
+                run("OtherLoader", **inputs)[0],
+            ]
+            assert isinstance(nodes.CLIPLoader().load_clip(**inputs), tuple)  # as other packs call it
+        clips.append(run("CLIPLoader", **inputs)[0])
+    assert [type(clip).__name__ for clip in clips] == ["HostedCLIP"] * 3 + ["CLIP"] * 2
+    assert own_attributes() == before
+
+
+def test_a_replaced_file_and_a_linked_name_load_again(new_served, server):
+    folder, settings = server.base / "models/text_encoders", server.base / "user/default/comfy.settings.json"
+    whole = random_files.write(folder / "swapped.safetensors", random_files.architecture("CLIP-L"))
+    graph = {
+        "name": {"class_type": "AnyText", "inputs": {"text": whole.name}},
+        "typed": {"class_type": "CLIPLoader", "inputs": {"clip_name": whole.name, "type": "sd3"}},
+        "linked": {"class_type": "CLIPLoader", "inputs": {"clip_name": ["name", 0], "type": "sd3"}},
     }
-    assert replaced("TripleCLIPLoader", clip_name1=name, clip_name2=name, clip_name3=name)["type"] == "sd3"
-    ltx = replaced("LTXAVTextEncoderLoader", text_encoder=name, ckpt_name="ltx.safetensors", device="default")
-    assert (ltx["clip_name2"], ltx["type"], ltx["device"]) == ("checkpoints:ltx.safetensors", "ltxv", "auto")
-    for inputs in ({"clip_name": "absent.safetensors"}, {"clip_name": ["2", 0]}, {"type": "new"}, {"new_input": "x"}):
-        assert replaced("CLIPLoader", **{"clip_name": name, "type": "sd3", **inputs}) is None
-    other_packs = type("CLIPLoader", (), {"RELATIVE_PYTHON_MODULE": "custom_nodes.other"})
-    with mock.patch.dict(nodes.NODE_CLASS_MAPPINGS, CLIPLoader=other_packs):
-        assert replaced("CLIPLoader", clip_name=name, type="sd3") is None
-    (shallow.folder("checkpoints") / "ltx.safetensors").unlink()
+    for loader in ("typed", "linked"):
+        graph[f"{loader} text"] = {"class_type": "CLIPTextEncode", "inputs": {"clip": [loader, 0], "text": "a fox"}}
+        graph[f"{loader} shown"] = {"class_type": "PreviewAny", "inputs": {"source": [f"{loader} text", 0]}}
+
+    def shown(on):
+        settings.write_text(json.dumps({"Triptych.ReplaceLoaders": on}))
+        entry = server.queue(graph)
+        messages = server.ask(f"/triptych/messages/{entry['prompt'][1]}")["nodes"]
+        assert messages.keys() == ({"typed", "linked"} if on else set())
+        assert entry["outputs"]["typed shown"] == entry["outputs"]["linked shown"]
+        return entry["outputs"]["typed shown"]
+
+    before = settings.read_bytes() if settings.exists() else b"{}"
+    settings.parent.mkdir(exist_ok=True)
+    try:
+        first = shown(True)
+        assert shown(True) == first
+        save_file({key: -tensor for key, tensor in load_file(whole).items()}, other := folder / "other.part")
+        other.replace(whole)
+        assert shown(True) != first
+        shown(False)
+    finally:
+        settings.write_bytes(before)
+        whole.unlink()

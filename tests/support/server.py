@@ -37,6 +37,22 @@ class ShallowStockCLIP(Node):
     def run(self):
         return (comfy_host.stock_clip("sd3", "clip_l.safetensors", "clip_g.safetensors", "t5xxl_fp16.safetensors"),)
 
+class AnyText(Node):
+    RETURN_TYPES = ("*",)
+    INPUT_TYPES = classmethod(lambda cls: {{"required": {{"text": ("STRING",)}}}})
+    def run(self, text):
+        return (text,)
+
+class KeptBytes(Node):
+    RETURN_TYPES, OUTPUT_NODE = (), True
+    IS_CHANGED = classmethod(lambda cls, **_: float("nan"))
+    INPUT_TYPES = classmethod(lambda cls: {{"required": {{"rows": ("INT",)}}}})
+    def run(self, rows):
+        (cache,) = (one.CACHE for name, one in sys.modules.items() if name.endswith("triptych.engine.cache"))
+        if rows:
+            cache.rows.put("rows", torch.ones(rows), rows)
+        return {{"ui": {{"kept": [cache._results.size, cache.rows.size]}}}}
+
 class TinySD3(Node):
     RETURN_TYPES = ("MODEL",)
     def run(self):
@@ -49,7 +65,7 @@ class TinySD3(Node):
         state = {{k: torch.randn(v.shape, generator=seeded) * v.shape[-1] ** -0.5 for k, v in shapes.items()}}
         return (comfy.sd.load_diffusion_model_state_dict(state, {{"dtype": torch.float32}}),)
 
-NODE_CLASS_MAPPINGS = {{"ShallowStockCLIP": ShallowStockCLIP, "TinySD3": TinySD3}}
+NODE_CLASS_MAPPINGS = {{kind.__name__: kind for kind in Node.__subclasses__()}}
 """
 
 
@@ -81,7 +97,7 @@ class Server:
         request = urllib.request.Request(self.url + path, body and json.dumps(body).encode())
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as answer:
-                return json.load(answer)
+                return json.loads(answer.read() or "null")
         except urllib.error.HTTPError as refusal:
             raise AssertionError(refusal.read().decode()) from refusal
 
