@@ -1,5 +1,6 @@
 """The node ids, which users' workflows store: they never change."""
 
+from contextlib import suppress
 from typing import Any
 
 from ..host.doctor import serve_doctor
@@ -35,3 +36,5 @@ serve_messages()
 serve_doctor()
 follow_free_memory()
 switch.install()
+with suppress(Exception):  # now, before an update can change ComfyUI's files; a loader reports any failure
+    from ..host.hosted import code  # noqa: F401

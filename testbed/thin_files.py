@@ -29,6 +29,7 @@ _GAINS = {
     "o_proj.weight": 0.3,  # soft attention adds much the same to every row
     "linear_attn.out_proj.weight": 0.1,  # Qwen3.5 norms what is nearly zero there, which magnifies rounding
     "post_feedforward_layernorm.weight": 3.0,  # Gemma norms what attention adds, so the rest must grow instead
+    "post_per_layer_input_norm.weight": 0.2,  # Gemma 4 norms a sum of only eight terms there, which does so too
 }
 
 

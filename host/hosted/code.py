@@ -75,14 +75,14 @@ def class_name(kind: type) -> str:
     """The name of a class that is no other pack's. For one that is, this raises NoIdentity."""
     module = sys.modules.get(kind.__module__)
     _refuse_foreign({"__name__": kind.__module__} if module is None else vars(module), kind.__qualname__)
-    return f"{kind.__module__}.{kind.__qualname__}"
+    return f"{kind.__module__.removeprefix(_OURS)}.{kind.__qualname__}"  # our own name is that of our folder
 
 
 def function_name(function: FunctionType) -> str:
     """As `class_name`. A decorator can copy a function's name and module, but not the globals that it runs in."""
     code = function.__code__
     _refuse_foreign(function.__globals__, code.co_name)
-    name = f"{function.__globals__.get('__name__')}.{code.co_name}:{code.co_firstlineno}"
+    name = f"{str(function.__globals__.get('__name__')).removeprefix(_OURS)}.{code.co_name}:{code.co_firstlineno}"
     if code.co_filename.startswith("<"):  # it was made from text, and no file speaks for it
         name += f"{code.co_code!r}{code.co_names}{[value for value in code.co_consts if type(value) in PLAIN]}"
     return name

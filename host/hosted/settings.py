@@ -39,12 +39,12 @@ class _Describer:
     def __init__(self, top: torch.nn.Module) -> None:
         modules = dict(top.named_modules())
         self.modules = {path: module for path, module in modules.items() if not path.endswith(PROBE)}
-        self.classes = dict.fromkeys(map(type, self.modules.values()))
+        self.classes = {kind: class_name(kind) for kind in dict.fromkeys(map(type, self.modules.values()))}
         self._seen: dict[int, object] = {id(module): f"module {path}" for path, module in modules.items()}
         self._alive: list[object] = []  # an id says nothing once its object has gone
 
     def module(self, module: torch.nn.Module, ignored: frozenset[str] = _IGNORED) -> str:
-        described: list[object] = [type(module).__module__, type(module).__qualname__]
+        described: list[object] = [self.classes[type(module)]]
         for name, value in vars(module).items():
             if name in ignored:
                 continue
@@ -93,7 +93,7 @@ class _Describer:
             return name, repr(value.tolist() if hasattr(value, "tolist") else value)
         if not hasattr(value, "__dict__"):
             raise NoIdentity(f"this model holds a {type(value).__name__}, which Triptych cannot look into")
-        self.classes[type(value)] = None
+        self.classes[type(value)] = name
         return name, self.value(vars(value))
 
 

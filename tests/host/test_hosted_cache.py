@@ -41,7 +41,7 @@ def changed_function(clip, stack):
 
 
 def changed_torch(clip, stack):
-    stack.enter_context(mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", lambda q, *_, **__: q))
+    stack.enter_context(mock.patch.object(torch.nn.functional, "rms_norm", lambda x, *_, **__: x.tanh()))
 
 
 def hook_on_all_modules(clip, stack):
@@ -84,7 +84,7 @@ def in_a_copy(weight):
 
 
 def through_numpy(weight):
-    weight.detach().cpu().numpy()[5] = 1
+    weight.detach().cpu().numpy()[5] = 2
 
 
 def put_back(weight):
@@ -96,7 +96,7 @@ def put_back(weight):
 def after_an_encode(weight):
     row = weight[5]
     yield
-    row.fill_(1)
+    row.fill_(3)
 
 
 WRITES = {

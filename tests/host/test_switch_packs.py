@@ -24,9 +24,14 @@ PROMPT = f"{WEIGHTED} BREAK [a dog:a cat:0.5]"
 
 
 def install():
+    import comfy.ldm.cosmos.predict2 as predict2
     import server
+    import transformers
 
+    del transformers.CLIPTokenizer.from_pretrained  # the tests' shared tokenizers, which smZNodes would change twice
+    vars(predict2).setdefault("apply_rotary_pos_emb", None)  # some versions of ppm import it, for Anima's sampling
     server.PromptServer(asyncio.new_event_loop())  # the packs add their routes to it; it never listens
+    add_nodes("nodes_latent")  # before rgthree, which imports it in an order that only a whole ComfyUI allows
     add_nodes(*(PACKS / name for name in NAMES))
 
 
@@ -72,9 +77,10 @@ def rgthree(clip, lora):
 
 def kjnodes(clip, lora):
     import folder_paths
+    import matplotlib.pyplot  # noqa: F401 (the pack counts on another to have imported it)
 
-    boxes = {"coordinates": '[{"x": 64, "y": 64}]', "text": "a fox", "width": 64, "height": 64}
-    boxes |= {"latents": {"samples": torch.zeros(1, 4, 16, 16)}, "conditioning_to": encode(clip)}
+    boxes = {"coordinates": '[{"x": 64, "y": 64}, {"x": 70, "y": 64}]', "text": "a fox", "width": 64, "height": 64}
+    boxes |= {"latents": {"samples": torch.zeros(2, 4, 16, 16)}, "conditioning_to": encode(clip)}
     placed = run("GLIGENTextBoxApplyBatchCoords", clip=clip, gligen_textbox_model="boxes", **boxes)[0]
     patched = kind_parity.take(hosted_kinds.KINDS["sd15"], clip, kind_parity.Step(change="lora"), lora)[1]
     options = {"rank": 2, "lora_type": "full", "algorithm": "svd_linalg", "lowrank_iters": 1, "output_dtype": "fp32"}
