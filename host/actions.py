@@ -1,11 +1,11 @@
 """What each node does. Every function returns ComfyUI's {"ui": ..., "result": ...}."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..conditioning import pipeline, slots
+from ..conditioning import slots
 from ..encoders.compare.measuring import conversion_cost
 from ..encoders.encoder import Encoder, load
 from ..encoders.loading.vocabularies import vocabulary_identity
@@ -81,41 +81,13 @@ def load_encoder(name: str, device: str, precision: str, part: str | None, model
     return shown(lines, encoder, notices=notices)
 
 
-def _template(template: str) -> str | None:
+def template_text(template: str) -> str | None:
     return slots.resolve_template(template, folders.templates()) if template.strip() else None
 
 
 def combine_identity(template: str | None) -> object:
     """IS_CHANGED for a CLIP: the embeddings, and the template's file. A linked template arrives as None."""
-    return or_changed(lambda: (folders.embeddings_identity(), _template(template or "")))
-
-
-def combine(
-    target: str,
-    encoders: Mapping[str, Encoder | None],
-    sockets: Mapping[str, str],
-    stand_in: str = "stock",
-    template: str = "",
-    layer: int = 0,
-    max_length: int = 0,
-) -> Shown:
-    """`encoders` goes by socket, and `sockets` names the node's socket for each part."""
-    from .native.clip import new_clip  # here, so that a change in ComfyUI's internals cannot keep the pack from loading
-
-    connected = {socket: encoder for socket, encoder in encoders.items() if encoder is not None}
-    fitting.check_sockets(connected, sockets)
-    combined = pipeline.combine(
-        target,
-        *connected.values(),
-        template=_template(template),
-        layer=layer or None,
-        max_length=max_length or None,
-        stand_in=stand_in,
-        embeddings=folders.embeddings(),
-    )
-    names = ", ".join(bound.encoder.name for bound in combined.encoders.values())
-    notices = [] if connected else ["No encoder is connected, so no prompt is read. Connect a Triptych loader."]
-    return shown([f"{target}: {names or 'no encoder'}"], new_clip(combined), notices=notices)
+    return or_changed(lambda: (folders.embeddings_identity(), template_text(template or "")))
 
 
 def make_slider(encoder: Encoder, toward: str, away: str, name: str, overwrite: bool) -> Shown:

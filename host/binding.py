@@ -48,7 +48,7 @@ class BindingPatcher(ModelPatcher):
         self.patch_hooks(self.forced_hooks)
 
     def bind_objects(self) -> None:
-        replaced = vars(self.model).setdefault("triptych_replaced", [])
+        replaced = self.model.__dict__.setdefault("triptych_replaced", [])
         while replaced:
             path, name, own = replaced.pop()
             with suppress(AttributeError):

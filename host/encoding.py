@@ -1,14 +1,42 @@
-"""What Triptych Encode and Triptych Inspect do, on any CLIP."""
+"""What the nodes do that make a CLIP or take one."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from ..conditioning import view
+from ..conditioning import pipeline, view
 from ..conditioning.prompts import Controls
 from ..conditioning.result import Conditioning
-from . import messages
-from .actions import Shown, as_text, shown
+from ..encoders.encoder import Encoder
+from . import fitting, folders, messages
+from .actions import Shown, as_text, shown, template_text
 from .hosted import any_clip
-from .native.clip import TriptychCLIP
+from .native.clip import TriptychCLIP, new_clip
+
+
+def combine(
+    target: str,
+    encoders: Mapping[str, Encoder | None],
+    sockets: Mapping[str, str],
+    stand_in: str = "stock",
+    template: str = "",
+    layer: int = 0,
+    max_length: int = 0,
+) -> Shown:
+    """`encoders` goes by socket, and `sockets` names the node's socket for each part."""
+    connected = {socket: encoder for socket, encoder in encoders.items() if encoder is not None}
+    fitting.check_sockets(connected, sockets)
+    combined = pipeline.combine(
+        target,
+        *connected.values(),
+        template=template_text(template),
+        layer=layer or None,
+        max_length=max_length or None,
+        stand_in=stand_in,
+        embeddings=folders.embeddings(),
+    )
+    names = ", ".join(bound.encoder.name for bound in combined.encoders.values())
+    notices = [] if connected else ["No encoder is connected, so no prompt is read. Connect a Triptych loader."]
+    return shown([f"{target}: {names or 'no encoder'}"], new_clip(combined), notices=notices)
 
 
 def _encode_native(clip: TriptychCLIP, text: str, controls: Controls) -> tuple[Any, list[str], list[str]]:

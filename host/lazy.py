@@ -77,7 +77,7 @@ class LazyTensor(torch.Tensor):
     def read(self, to_write: bool = False) -> torch.Tensor:
         return self.source.read(to_write).to(self.device, self.dtype)
 
-    def to(self, *args: Any, copy: bool = False, **kwargs: Any) -> Any:  # type: ignore[override]
+    def to(self, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
         """As for any tensor. A matrix stays unread, since stock casts each one before it multiplies by it."""
         if args and isinstance(args[0], torch.Tensor):
             args = args[0].device, args[0].dtype, *args[1:]

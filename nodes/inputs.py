@@ -44,3 +44,10 @@ PRECISION = declare(
     "auto: ComfyUI's own numbers. fp32: the file's values, never rounded. bf16: meant for GPUs, about 1% off.",
 )
 OVERWRITE = declare("BOOLEAN", "Replace a different file of the same name.", False)
+
+
+def encoding() -> Any:
+    """host/encoding.py, imported when a node runs. A change in ComfyUI's internals must not stop the pack loading."""
+    from ..host import encoding
+
+    return encoding

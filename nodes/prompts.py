@@ -6,14 +6,7 @@ from ..conditioning.prompts import Controls
 from ..conditioning.weighting import WEIGHTINGS
 from ..configs.recipes import PARTS
 from ..host import actions, folders
-from .inputs import CATEGORY, CLIP, SYNTAX, TEXT, Inputs, declare
-
-
-def _encoding() -> Any:
-    """The module that does these nodes' work. It leans on ComfyUI's internals, which must not stop the pack loading."""
-    from ..host import encoding
-
-    return encoding
+from .inputs import CATEGORY, CLIP, SYNTAX, TEXT, Inputs, declare, encoding
 
 
 class _PromptNode:
@@ -56,7 +49,7 @@ class TriptychEncode(_PromptNode):
     ) -> actions.Shown:
         texts = {part: own[f"{part}_text"] for part in PARTS if own.get(f"{part}_text")}
         strengths = {part: own.get(f"{part}_strength", 1.0) for part in PARTS}
-        return _encoding().encode(clip, text, Controls(syntax, weighting, texts, strengths))
+        return encoding().encode(clip, text, Controls(syntax, weighting, texts, strengths))
 
 
 class TriptychInspect(_PromptNode):
@@ -73,4 +66,4 @@ class TriptychInspect(_PromptNode):
         return {"required": {"clip": CLIP, "text": TEXT, "syntax": SYNTAX}}
 
     def inspect(self, clip: Any, text: str, syntax: str = "comfy") -> actions.Shown:
-        return _encoding().inspect(clip, text, syntax)
+        return encoding().inspect(clip, text, syntax)

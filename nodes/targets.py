@@ -4,7 +4,7 @@ from typing import Any
 
 from ..configs.recipes import PARTS, TARGETS
 from ..host import actions
-from .inputs import CATEGORY, ENCODER, STAND_IN, Inputs, declare
+from .inputs import CATEGORY, ENCODER, STAND_IN, Inputs, declare, encoding
 
 
 class _Joiner:
@@ -38,7 +38,7 @@ class TriptychSD3(_Joiner):
         self, clip_l: Any = None, clip_g: Any = None, t5xxl: Any = None, stand_in: str = "stock"
     ) -> actions.Shown:
         sockets = {"clip_l": "clip_l", "clip_g": "clip_g", "t5": "t5xxl"}
-        return actions.combine("sd3", {"clip_l": clip_l, "clip_g": clip_g, "t5xxl": t5xxl}, sockets, stand_in)
+        return encoding().combine("sd3", {"clip_l": clip_l, "clip_g": clip_g, "t5xxl": t5xxl}, sockets, stand_in)
 
 
 class TriptychCombine(_Joiner):
@@ -72,4 +72,4 @@ class TriptychCombine(_Joiner):
 
     def combine(self, target: str, **inputs: Any) -> actions.Shown:
         encoders = {part: inputs.pop(part, None) for part in PARTS}
-        return actions.combine(target, encoders, {part: part for part in PARTS}, **inputs)
+        return encoding().combine(target, encoders, {part: part for part in PARTS}, **inputs)

@@ -119,7 +119,7 @@ class Steps:
 
     def _held_by_stock(self, call: Call, shortened: bool) -> Any:
         """Run on the twin: inside its own public method, if ours led here, since that may prepare anything."""
-        twin, results = self.choice.twin(call.patcher), []
+        twin, results = self.choice.twin(call.patcher), list[Any]()
 
         def run(*args: Any, **kwargs: Any) -> Any:
             with repeated([change for change in changes if change.is_a_setting], twin.root):

@@ -14,6 +14,12 @@ pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on the pat
 PROMPT = "a (red:1.4) fox asleep in the (snow:0.7), 狐"
 MARKUP = "<img src=x onerror=window.hacked=1>"
 REPORT, WRONG_FILE, LOST = "CLIP-L, 3 blocks, F16", "Error: clip_g.safetensors", "these weights were lost"
+PAPER = "() => getComputedStyle(document.querySelector('.triptych-content')).backgroundColor"
+PAPERS = {"light": "rgb(246, 246, 246)", "dark": "rgb(30, 30, 30)"}
+ONLY_COLOR_SCHEME = """(theme) => {
+  for (const marked of document.querySelectorAll(".dark-theme")) marked.classList.remove("dark-theme");
+  document.documentElement.style.colorScheme = document.body.style.colorScheme = theme;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -180,6 +186,11 @@ def test_both_themes_and_scrolling(either_page):
         if (theme, page.style) in (("light", "classic"), ("dark", "Nodes 2.0")):
             page.browser.screenshot(path=page.server.base / f"{theme} {page.style}.png")
         assert 4.5 <= page.contrast() <= 21
+        assert page.ask(PAPER) == PAPERS[theme]
+    for theme in ("light", "dark"):  # as newer pages mark their palettes
+        page.ask(ONLY_COLOR_SCHEME, theme)
+        page.browser.wait_for_function(f"({PAPER})() === '{PAPERS[theme]}'")
+    page.reload()
     page.browser.locator(".triptych-chunk:visible").first.hover(position={"x": 20, "y": 10})
     page.browser.mouse.wheel(0, 200)
     page.browser.wait_for_function("panelOf('inspect').firstChild.scrollTop > 0")

@@ -41,7 +41,7 @@ class _HeldOnlyByStock(torch.nn.Module):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         state, prefix = args[:2]
         own = {key: tensor for key, tensor in state.items() if key.startswith(prefix) and type(tensor) is LazyTensor}
-        self._parameters.update({key.removeprefix(prefix): tensor for key, tensor in own.items()})  # type: ignore[misc]
+        self._parameters.update({key.removeprefix(prefix): tensor for key, tensor in own.items()})
 
 
 class AnyOperations:

@@ -97,7 +97,7 @@ def build_skeleton(request: Request) -> tuple[Any, Skeleton]:
         quantised = key in weights and weights[key].format.plain_dtype is None
         dtype = parameter.dtype if as_stock and not quantised else torch.float32
         tensor = LazyTensor.of(parameter.shape, dtype, Parameter(key, streaming))
-        tensor._is_param = True  # type: ignore[attr-defined]  # isinstance(..., torch.nn.Parameter) asks for this
+        tensor._is_param = True  # isinstance(..., torch.nn.Parameter) asks for this
         _set(root, key, tensor)
     unstreamable = _why_unstreamable(weights, built.operations.unstreamed)
     return built.clip, Skeleton(root, streaming, origins, unstreamable, notices)
