@@ -5,6 +5,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 
+def real_path(path: Path) -> Path:
+    """The path with its links followed. Windows refuses that on rclone's drives and their like, which have none."""
+    try:
+        return path.resolve()
+    except OSError:
+        return path.absolute()
+
+
 def walk(
     root: str | os.PathLike[str], on_error: Callable[[OSError], None] | None = None
 ) -> Iterator[tuple[Path, list[str], list[str]]]:
@@ -12,8 +20,8 @@ def walk(
     above: dict[Path, list[Path]] = {}
     for place, children, files in os.walk(root, onerror=on_error, followlinks=True):
         folder = Path(place)
-        way = [*above.pop(folder, ()), folder.resolve()]
-        real = {child: (folder / child).resolve() for child in sorted(children)}
+        way = [*above.pop(folder, ()), real_path(folder)]
+        real = {child: real_path(folder / child) for child in sorted(children)}
         children[:] = [child for child in real if not any(passed.is_relative_to(real[child]) for passed in way)]
         yield folder, children, sorted(files)
         above |= {folder / child: way for child in children}

@@ -2,7 +2,8 @@
 
 `torch.mm` is MKL's, which leaves AVX-512 unused on AMD's processors and repacks the tile. oneDNN, which torch also
 ships, does neither. On Intel's processors, with AVX2 alone, or on a short tile, oneDNN gains nothing or is the slower
-of the two. docs/benchmarks.md has figures.
+of the two. For a single row, as in generation, MKL is five times as slow on any of AMD's.
+docs/benchmarks.md has figures.
 """
 
 import platform
@@ -22,7 +23,7 @@ def _by_onednn(matrix: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
 
 @cache
 def _onednn_works() -> bool:
-    """The operator is torch's own compiler's, and no public one, so it is tried first. Whole numbers must be exact."""
+    """Whether it gives whole numbers exactly. The operator is that of torch's own compiler, and no public one."""
     matrix = torch.arange(48, dtype=torch.float32, device="cpu").view(8, 6)
     columns = torch.arange(24, dtype=torch.float32, device="cpu").view(6, 4)
     try:
@@ -36,7 +37,7 @@ def _has_avx512() -> bool:
 
 
 def _describe_processor() -> str:
-    """Python's description names the maker on Windows, but not on Linux."""
+    """A text that names the processor's maker. Python's own does on Windows, but not on Linux."""
     try:
         return Path("/proc/cpuinfo").read_text(encoding="utf-8")
     except OSError:
@@ -49,13 +50,14 @@ def _is_amd() -> bool:
 
 
 def _prefers_onednn(rows: int) -> bool:
-    if rows <= FEW_ROWS or not torch.backends.mkldnn.enabled:
-        return False
-    return _has_avx512() and _is_amd() and _onednn_works()
+    suits = rows == 1 or (rows > FEW_ROWS and _has_avx512())
+    return suits and _is_amd() and torch.backends.mkldnn.enabled and _onednn_works()
 
 
 def tile_elements(rows: int, weight_rows: int, row_length: int) -> int:
-    """For a weight's product with this many rows of input."""
+    """The size of tile for a weight's product with this many rows of input."""
+    if rows == 1 and _prefers_onednn(rows):
+        return 1 << 22
     few_threads = torch.get_num_threads() <= 2
     if weight_rows > _SHORT_TILE and _prefers_onednn(rows):
         tallest = 512 if few_threads else 1024

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from math import prod
 from typing import Protocol
 
 import torch
@@ -10,13 +11,15 @@ from ..model_management import CPU, FP8, Numerics, cast, rounds
 from ..weights.mapping import Files
 from ..weights.quant.format import Scratch, Tile
 from ..weights.quant.ggml import Ggml
+from ..weights.weight import Weight
 from ..weights.weight_set import WeightSet
 from . import cpu_product
 from .read_ahead import ReadAhead
 from .transfer import Feed
 
 DEVICE_TILE = 1 << 24  # elements
-_UNPACKED_TILE = 1 << 23  # elements
+_WRITE_TO_OUT = ("cuda", "xpu", "meta")  # the meta device stands in for those where kernels are counted
+_UNPACKED_TILE, _TABLE_TILE = 1 << 23, 1 << 21  # elements
 
 
 class Patches(Protocol):
@@ -44,6 +47,7 @@ class Weights:
         feed: Feed | None = None,
     ) -> None:
         self._weights, self._files, self._numerics, self._patches = source.weights, files, numerics, patches
+        self._tables = source.tables
         self._feed = feed or Feed(CPU)
         self._ahead = ReadAhead(source, files)
         self.device = self._feed.device
@@ -71,34 +75,41 @@ class Weights:
     def _patched(self, name: str) -> bool:
         return self._patches is not None and name in self._patches
 
-    def _read(self, name: str, elements: int) -> Iterator[Tile]:
-        """A generator, so that a weight which is already on the device asks nothing of the disk."""
+    def _read(self, name: str, weight: Weight, elements: int) -> Iterator[Tile]:
+        """The weight's tiles. It is a generator, so that one which is on the device asks nothing of the disk."""
         self._ahead.reached(name)
-        yield from self._weights[name].tiles(self._files, elements)
+        yield from weight.tiles(self._files, elements)
 
     def _decodes_on_host(self, name: str, scratch: Scratch) -> bool:
         return scratch.device != CPU and not self._weights[name].format.decodes_on_device
 
-    def _cpu_tile(self, name: str, rows: int) -> int:
-        return cpu_product.tile_elements(rows, self._weights[name].row_count, self._weights[name].row_length)
-
-    def _unpacked_tiles(self, name: str, format: Ggml, elements: int) -> Iterator[Tile]:
-        """Unpacking bits takes many small operations, so it is done for several tiles at once."""
-        row_length = self._weights[name].row_length
-        step = max(16, elements // row_length // 16 * 16)
-        for stored in self._read(name, max(1, _UNPACKED_TILE // elements) * step * row_length):
+    def _unpacked_tiles(self, name: str, weight: Weight, format: Ggml, elements: int) -> Iterator[Tile]:
+        """GGUF's tiles with their bits unpacked. That takes many small operations, so it is done for several."""
+        step = max(16, elements // weight.row_length // 16 * 16)
+        for stored in self._read(name, weight, max(1, _UNPACKED_TILE // elements) * step * weight.row_length):
             unpacked = format.unpack(stored, self._scratch)
             yield from (unpacked[start : start + step] for start in range(0, len(unpacked), step))
 
-    def _tiles(self, name: str, rows: int) -> Iterator[Tile]:
-        """On the device, in the size that suits a product with this many rows."""
-        if self.device == CPU and isinstance(format := self._weights[name].format, Ggml):
-            return self._unpacked_tiles(name, format, self._cpu_tile(name, rows))
-        stored = self._read(name, self._cpu_tile(name, rows) if self.device == CPU else DEVICE_TILE)
-        if not self._decodes_on_host(name, self._scratch):
-            return self._feed.tiles(name, stored)
-        # These are several times their size in the file, so they never stay on the device.
-        return (Tile(self._feed.send(self._weights[name].floats(tile, self._host_scratch))) for tile in stored)
+    def _tiles(self, name: str, weight: Weight, rows: int) -> Iterator[Tile]:
+        """The tiles of the weight or of some of its rows, on the device, sized for a product with this many rows."""
+        format, is_whole = weight.format, weight is self._weights[name]
+        if self.device == CPU:
+            elements = cpu_product.tile_elements(rows, weight.row_count, weight.row_length)
+            if isinstance(format, Ggml):
+                return self._unpacked_tiles(name, weight, format, elements)
+        else:
+            is_packed = format.stored.size < prod(format.shape) and not isinstance(format, Ggml)
+            elements = DEVICE_TILE * (2 if is_packed else 1)  # fewer kernels, in the same memory
+        stored = self._read(name, weight, elements)
+        if self._decodes_on_host(name, self._scratch):  # these are several times their size, so they never stay
+            return (Tile(self._feed.send(weight.floats(tile, self._host_scratch))) for tile in stored)
+        size = sum(one.size for one in (format.stored, *format.scales)) if self._feed.room else 0
+        return self._feed.tiles(name if is_whole else f"{name} {weight.order}", stored, size, name in self._tables)
+
+    def keep_for_reuse(self, room: int) -> None:
+        """Expect every weight to be used again and again: keep stored ones on the device, up to this many bytes."""
+        self._files.keeps_pages = True
+        self._feed.room = 0 if self.device == CPU else room
 
     def _decode(self, name: str, tile: Tile, out: torch.Tensor, scratch: Scratch) -> torch.Tensor:
         """`Weight.decode`, also for a tile that `_tiles` has already decoded."""
@@ -120,7 +131,7 @@ class Weights:
 
     def tensor(self, name: str) -> torch.Tensor:
         """A whole weight of any rank, as a new tensor on the device."""
-        return self._whole(name, self._tiles(name, 1), self._scratch)
+        return self._whole(name, self._tiles(name, self._weights[name], 1), self._scratch)
 
     def rows(self, name: str, ids: Sequence[int] | torch.Tensor) -> torch.Tensor:
         """Rows of an embedding table, for ids of any shape. The table is never cast whole or sent to the device."""
@@ -130,29 +141,33 @@ class Weights:
         if ids.min() < 0 or ids.max() >= weight.row_count:
             raise IndexError(f"{name} has {weight.row_count} rows, and was asked for {ids.min()} to {ids.max()}")
         if self._patched(name):
-            table = self._whole(name, weight.tiles(self._files, self._cpu_tile(name, 1)), self._host_scratch)
+            table = self._whole(name, weight.tiles(self._files, _TABLE_TILE), self._host_scratch)
             return table[ids].to(self.device)
         wanted, inverse = ids.unique(return_inverse=True)
         values = weight.floats(weight.gather(self._files, wanted.tolist()), self._host_scratch)
         if weight.format.rounds_lookups:
             cast(values, torch.float32, self._numerics.storage_of(name))
-        return self._rounded(name, values)[inverse].to(self.device)
+        return self._feed.send_once(self._rounded(name, values)[inverse])
 
     def _multiply(self, matrix: torch.Tensor, columns: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        """`out` is float32, whatever the operands are. Apple's GPUs write nothing to an `out=` that has an offset."""
+        """Fill the float32 `out`, whatever the operands are. Apple's GPUs write nothing to an `out=` with an offset."""
         if matrix.dtype == out.dtype and self.device == CPU:
             return cpu_product.multiply(matrix, columns, out)
+        if matrix.dtype == out.dtype and self.device.type in _WRITE_TO_OUT:
+            return torch.mm(matrix, columns, out=out)
         return out.copy_(torch.mm(matrix, columns))
 
-    def _product(self, name: str, columns: torch.Tensor) -> torch.Tensor:
+    def _product(self, name: str, columns: torch.Tensor, some: range | None, patched: bool) -> torch.Tensor:
         """weight @ columns, a tile at a time."""
-        weight, compute = self._weights[name], self._numerics.compute
+        weight = self._weights[name] if some is None else self._weights[name].some_rows(some)
         out = torch.empty(weight.row_count, columns.shape[1], dtype=torch.float32, device=self.device)
-        if self._patched(name):
-            return self._multiply(self.tensor(name).to(compute), columns, out)
-        weight, columns = weight.for_product(columns)
-        plain, held, done = self._plain_dtype(name), self.held_dtype(name), 0
-        for tile in self._tiles(name, columns.shape[1]):
+        compute, plain, held, done = self._numerics.compute, self._plain_dtype(name), self.held_dtype(name), 0
+        if patched and self._patched(name):
+            matrix = self.tensor(name) if some is None else self.tensor(name)[some.start : some.stop]
+            return self._multiply(matrix.to(compute), columns, out)
+        for tile in self._tiles(name, weight, columns.shape[1]):
+            if not done:
+                weight, columns = weight.for_product(columns, tile)
             multiply = partial(self._multiply, columns=columns, out=out[done : done + len(tile)])
             done += len(tile)
             if plain == compute and not rounds(plain, held):
@@ -168,11 +183,11 @@ class Weights:
                 weight.decode(tile, buffer, self._scratch, multiply)
         return out
 
-    def matmul(self, x: torch.Tensor, name: str) -> torch.Tensor:
-        """x @ weight.T. The fastest way is weight @ x.T, on whole vector registers of rows."""
+    def matmul(self, x: torch.Tensor, name: str, some: range | None = None, patched: bool = True) -> torch.Tensor:
+        """x @ weight.T, or that of `some` of its rows. The fastest way is weight @ x.T, on whole registers of rows."""
         flat = x.reshape(-1, x.shape[-1])
         rows = len(flat)
-        if rows <= cpu_product.FEW_ROWS:
+        if rows <= cpu_product.FEW_ROWS or self.device != CPU:
             columns = flat.to(self._numerics.compute).contiguous().T
         elif rows % 8 == 0 and flat.T.is_contiguous():
             columns = flat.T.to(self._numerics.compute)
@@ -180,8 +195,13 @@ class Weights:
             columns = self._scratch.get("columns", self._numerics.compute, flat.shape[1], rows + -rows % 8)
             columns[:, :rows] = flat.T
             columns[:, rows:] = 0
-        out = self._product(name, columns)[:, :rows].T
+        out = self._product(name, columns, some, patched)[:, :rows].T
         return out.reshape(*x.shape[:-1], out.shape[1])
+
+    def input_scale(self, name: str) -> torch.Tensor | None:
+        """The factors by which the layer's input is multiplied before any LoRA sees it, if it has such."""
+        stored = self._weights[name].format.input_scale
+        return None if stored is None else self._feed.send_once(stored.floats(self._files))
 
     def linear(self, x: torch.Tensor, stem: str) -> torch.Tensor:
         """The layer whose tensors are `stem.weight` and, if there is one, `stem.bias`, on input of any rank."""

@@ -1,8 +1,8 @@
 """Getting stored rows to the device, still in their stored dtype: streamed, or kept there."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import cycle
+from itertools import accumulate, cycle
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from ..weights.quant.format import Tile
 
 LANES = 3
+_ALIGNMENT = 256  # bytes
 
 
 @dataclass(eq=False)
@@ -36,29 +37,43 @@ class Feed:
 
     def __init__(self, device: torch.device, resident: Resident | None = None) -> None:
         self.device, self._resident = device, resident
+        self.room = 0  # the bytes of further tiles that may stay on the device until the pass ends
+        self._kept: dict[str, list[Tile]] = {}
 
     def send(self, raw: torch.Tensor) -> torch.Tensor:
-        """The result is valid for work that is queued before the next call."""
+        """The tensor on the device. It is valid for work that is queued before the next call."""
         return raw.to(self.device)
+
+    def send_all(self, raws: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """`send` for tensors that are used together."""
+        return [self.send(raw) for raw in raws]
+
+    def send_once(self, values: torch.Tensor) -> torch.Tensor:
+        """A small tensor on the device, for as long as the caller likes."""
+        return values.to(self.device)
 
     def close(self) -> None:
         """Wait until nothing uses the buffers."""
+        self._kept.clear()
 
     def _sent(self, tile: Tile, keep: bool) -> Tile:
-        """Scales are small, and take no turn in a ring of buffers."""
-        values = self.send(tile.values)
-        scales = tuple(scale.to(self.device, copy=keep) for scale in tile.scales)
-        return Tile(values.clone() if keep else values, scales)
+        sent = self.send_all([tile.values, *tile.scales])
+        values, *scales = [tensor.clone() for tensor in sent] if keep else sent
+        return Tile(values, tuple(scales))
 
-    def tiles(self, name: str, source: Iterable[Tile]) -> Iterator[Tile]:
+    def tiles(self, name: str, source: Iterable[Tile], size: int = 0, is_table: bool = False) -> Iterator[Tile]:
+        """The tiles on the device. `size` is their bytes. An embedding table is no part of the resident."""
         resident = self._resident
-        if resident is None or not resident.active:
-            yield from (self._sent(tile, keep=False) for tile in source)
+        if resident is not None and resident.active and not is_table:
+            tiles = resident.tiles.get(name) or [self._sent(tile, keep=True) for tile in source]
+            if resident.active:
+                resident.tiles[name] = tiles
+            yield from tiles
             return
-        tiles = resident.tiles.get(name) or [self._sent(tile, keep=True) for tile in source]
-        if resident.active:
-            resident.tiles[name] = tiles
-        yield from tiles
+        if name not in self._kept and 0 < size <= self.room:
+            self._kept[name] = [self._sent(tile, keep=True) for tile in source]
+            self.room -= size
+        yield from self._kept.get(name) or (self._sent(tile, keep=False) for tile in source)
 
 
 @dataclass
@@ -85,24 +100,37 @@ class StreamedFeed(Feed):
             return torch.empty(size, dtype=torch.uint8)
 
     def send(self, raw: torch.Tensor) -> torch.Tensor:
+        return self.send_all([raw])[0]
+
+    def send_all(self, raws: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """They travel in one copy, since a copy from ordinary memory would wait for all queued work."""
         if self._last is not None:
             self._last.used = self._computing.record_event()
         lane = self._last = next(self._lanes)
         if lane.used is not None:
             lane.used.synchronize()
-        if lane.pinned is None or lane.on_device is None or len(lane.pinned) < raw.nbytes:
-            lane.pinned = self._pinned(raw.nbytes)
-            lane.on_device = torch.empty(raw.nbytes, dtype=torch.uint8, device=self.device)
+        *starts, size = accumulate((raw.nbytes + -raw.nbytes % _ALIGNMENT for raw in raws), initial=0)
+        if lane.pinned is None or lane.on_device is None or len(lane.pinned) < size:
+            lane.pinned = self._pinned(size)
+            lane.on_device = torch.empty(size, dtype=torch.uint8, device=self.device)
             self._copying.wait_stream(self._computing)  # the allocator may hand out memory that queued work reads
-        staged, sent = (held[: raw.nbytes].view(raw.dtype).view(raw.shape) for held in (lane.pinned, lane.on_device))
-        staged.copy_(raw)
+        for raw, start in zip(raws, starts, strict=True):
+            _placed(lane.pinned, start, raw).copy_(raw)
         with self._api.stream(self._copying):
-            sent.copy_(staged, non_blocking=True)
+            lane.on_device[:size].copy_(lane.pinned[:size], non_blocking=True)
         self._computing.wait_stream(self._copying)
-        return sent
+        return [_placed(lane.on_device, start, raw) for raw, start in zip(raws, starts, strict=True)]
+
+    def send_once(self, values: torch.Tensor) -> torch.Tensor:
+        return values.to(self.device, non_blocking=True)
 
     def close(self) -> None:
         self._computing.synchronize()
+        super().close()
+
+
+def _placed(buffer: torch.Tensor, start: int, like: torch.Tensor) -> torch.Tensor:
+    return buffer[start : start + like.nbytes].view(like.dtype).view(like.shape)
 
 
 def feed_for(device: torch.device, resident: Resident | None) -> Feed:

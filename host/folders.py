@@ -9,7 +9,7 @@ import folder_paths
 
 from ..engine.hashing import digest
 from ..errors import TriptychError, quoted
-from ..walking import file_times
+from ..walking import file_times, real_path
 from ..weights.sources import is_shard_index, is_weight_file
 from .listings import files_under
 
@@ -101,7 +101,7 @@ def check_name_is_free(destination: Path) -> None:
     """Refuse a name that another folder has: the loaders know a file by its name alone, and would open that one."""
     relative = destination.relative_to(_saved_encoders())
     for root in roots(ENCODERS):
-        if root.resolve() != _saved_encoders().resolve() and (taken := saved_as(root / relative)):
+        if real_path(root) != real_path(_saved_encoders()) and (taken := saved_as(root / relative)):
             raise TriptychError(
                 f"{taken[0].name} is already in {taken[0].parent}, and the loaders would open that file instead of "
                 "the new one. Choose another name."

@@ -51,8 +51,12 @@ class Source:
         """x times the matrix, or None if that needs `read`."""
         return None
 
-    def rows(self, index: torch.Tensor | slice) -> torch.Tensor | None:
-        """Some rows of the matrix, or None if that needs `read`."""
+    def rows(self, ids: torch.Tensor) -> torch.Tensor | None:
+        """These rows of the matrix, or None if that needs `read`."""
+        return None
+
+    def part(self, rows: range) -> "Source | None":
+        """The source of these consecutive rows, or None if that needs `read`."""
         return None
 
 
@@ -113,8 +117,9 @@ class LazyTensor(torch.Tensor):
             given = {option: value for option, value in kwargs.items() if value is not None}
             return torch.empty(self.shape, **{"dtype": self.dtype, "device": self.device, **given})
         if name == "__getitem__" and self.ndim == 2 and isinstance(args[0], slice):
-            rows = self.source.rows(args[0])
-            return None if rows is None else rows.to(self.dtype)
+            rows = range(self.shape[0])[args[0]]
+            part = self.source.part(rows) if rows and rows.step == 1 else None
+            return None if part is None else LazyTensor.of((len(rows), self.shape[1]), self.dtype, part)
         return None
 
     @classmethod

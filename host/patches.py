@@ -69,6 +69,21 @@ class HostPatches:
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.ordinary or self.prefix + name in self.hooks
 
+    def low_rank(self, name: str) -> list[tuple[torch.Tensor, torch.Tensor, float]] | None:
+        """(up, down, factor) for each patch of this weight, if all are LoRAs of the plain kind that fit each other."""
+        key, found = self.prefix + name, []
+        for strength, patch, model_strength, offset, function in [
+            *self.ordinary.get(key, ()),
+            *self.hooks.get(key, ()),
+        ]:
+            if getattr(patch, "name", None) != "lora" or (model_strength, offset, function) != (1, None, None):
+                return None
+            up, down, alpha, *others = patch.weights
+            if any(other is not None for other in others) or up.ndim != 2 or down.shape[:-1] != up.shape[1:]:
+                return None
+            found.append((up, down, strength * (1.0 if alpha is None else alpha / len(down))))
+        return found
+
     def apply(self, name: str, weight: torch.Tensor, storage: torch.dtype) -> torch.Tensor:
         key = self.prefix + name
         originals = {key: [(weight.clone(), None)]} if key in self.hooks else None  # for model_as_lora

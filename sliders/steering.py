@@ -12,6 +12,7 @@ from ..configs.known_models import model_name
 from ..encoders.architecture import Architecture
 from ..encoders.batch import Batch
 from ..errors import TriptychError, finite
+from ..walking import real_path
 from . import files
 from .files import Directions
 
@@ -58,8 +59,8 @@ class Steering:
     def _plus(self, path: Path, weight: float, keep_norm: bool, architecture: Architecture) -> "Steering":
         total = _summed(self.normed if keep_norm else self.plain, _read_for(path, architecture), weight)
         debias, debiased = files.debias_of(path), self.debiased
-        if debias is not None and debias.resolve() not in debiased:
-            total, debiased = _summed(total, _read_for(debias, architecture), 1.0), debiased | {debias.resolve()}
+        if debias is not None and real_path(debias) not in debiased:
+            total, debiased = _summed(total, _read_for(debias, architecture), 1.0), debiased | {real_path(debias)}
         return Steering(total, self.plain, debiased) if keep_norm else Steering(self.normed, total, debiased)
 
     @cached_property

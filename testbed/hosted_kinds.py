@@ -8,6 +8,7 @@ with thin(kind) as names:
 
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -205,8 +206,8 @@ def thin(kind):
     with ExitStack() as stack:
         for model, path in zip(kind.files, paths(kind, folder_paths.models_dir), strict=True):
             stack.enter_context(thin_files.narrowed(model, folder_paths.base_path))
-            thin_files.write(model, path)
-            name = thin_quant.write(path, model.quant).name if model.quant else path.name
+            thin_files.write(model, path, *([partial(thin_quant.in_bands, model.quant)] if model.banded else []))
+            name = thin_quant.write(path, model.quant).name if model.quant and not model.banded else path.name
             names.append(name if model.folder == "text_encoders" else f"{model.folder}:{name}")
         yield names
 

@@ -49,6 +49,7 @@ class Model:
     folder: str = "text_encoders"
     seed: int = 0
     quant: str = ""  # one of thin_quant.FORMATS
+    banded: bool = False  # for a large file: each quantised matrix is one band of rows, again and again
 
 
 @dataclass(frozen=True)
@@ -171,16 +172,27 @@ def _fill(file, offset, key, tensor, model):
             start += count
 
 
-def write(model, path):
-    """Call it inside `narrowed`. A file that is already right is left alone."""
-    tensors, blobs = _plan(model), {key: make() for key, make in model.vocabulary.items()}
-    entries = [(key, model.dtype, one.shape, _DTYPES[model.dtype].itemsize) for key, one in tensors.items()]
-    entries += [(key, "U8", (len(blob),), 1) for key, blob in blobs.items()]
+def write(model, path, in_bands=lambda key, shape, deviation: None):
+    """Call it inside `narrowed`. A file that is already right is left alone.
+
+    `in_bands` may give what stands for a tensor: {key: (dtype, shape, bytes, how often they are repeated)}.
+    """
+    tensors = _plan(model)
+    blobs = {key: ("U8", (len(blob := make()),), blob, 1) for key, make in model.vocabulary.items()}
     recipe = zlib.crc32(repr((tensors, model.words, model.seed)).encode())
+    for key, one in list(tensors.items()):
+        if bands := in_bands(key, one.shape, one.deviation):
+            blobs |= bands
+            del tensors[key]
+    item = _DTYPES[model.dtype].itemsize
+    entries = [(key, model.dtype, one.shape, prod(one.shape) * item) for key, one in tensors.items()]
+    entries += [(key, dtype, shape, len(data) * count) for key, (dtype, shape, data, count) in blobs.items()]
+    if model.banded:
+        entries.sort(key=lambda entry: (bool(entry[3] % 4), bool(entry[3] % 16)))  # so that the large stay aligned
     header, size = {"__metadata__": {"weights": f"random {recipe}"}}, 0
-    for key, dtype, shape, item in entries:
-        header[key] = {"dtype": dtype, "shape": shape, "data_offsets": [size, size + prod(shape) * item]}
-        size += prod(shape) * item
+    for key, dtype, shape, length in entries:
+        header[key] = {"dtype": dtype, "shape": shape, "data_offsets": [size, size + length]}
+        size += length
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     start = len(text).to_bytes(8, "little") + text
@@ -195,7 +207,7 @@ def write(model, path):
         for key, tensor in tensors.items():
             if tensor.mean or tensor.deviation:
                 _fill(file, len(start) + header[key]["data_offsets"][0], key, tensor, model)
-        for key, blob in blobs.items():
+        for key, (_, _, data, count) in blobs.items():
             file.seek(len(start) + header[key]["data_offsets"][0])
-            file.write(blob)
+            file.writelines([data] * count)
     unfinished.replace(path)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -47,7 +48,43 @@ def _int8_convrot(stem, weight):
     return tensors | _note(stem, format="int8_tensorwise", **rotated)
 
 
-FORMATS = {"fp8_scaled": _fp8_scaled, "nvfp4_awq": _nvfp4_awq, "fp4_mixed": _fp4_mixed, "int8_convrot": _int8_convrot}
+def _noted(layout, format, **options):
+    return lambda stem, weight: _by_kitchen(stem, weight, layout, **options) | _note(stem, format=format)
+
+
+FORMATS = {
+    "fp8_scaled": _fp8_scaled,
+    "nvfp4_awq": _nvfp4_awq,
+    "fp4_mixed": _fp4_mixed,
+    "int8_convrot": _int8_convrot,
+    "fp8": _noted("TensorCoreFP8E4M3Layout", "float8_e4m3fn", scale="recalculate"),
+    "mxfp8": _noted("TensorCoreMXFP8Layout", "mxfp8"),
+    "w4a4": _noted("TensorCoreConvRotW4A4Layout", "convrot_w4a4"),
+    "w4a8": _noted("AsymW4A8Int8Layout", "asym_w4a8_int8"),
+}
+_BAND = 128  # rows whose block scales lie together
+_DTYPES = {"uint8": "U8", "int8": "I8", "float8_e4m3fn": "F8_E4M3", "float32": "F32", "bfloat16": "BF16"}
+
+
+@cache
+def _band(format, is_mlp, columns, deviation):
+    weight = torch.randn(_BAND, columns, generator=torch.Generator().manual_seed(columns)) * deviation
+    stem = "mlp." if is_mlp else "other."
+    return {key.removeprefix(stem): one for key, one in FORMATS[format](stem, weight.bfloat16()).items()}
+
+
+def in_bands(format, key, shape, deviation):
+    """For thin_files.write. Only one band of each width is quantised, so gigabytes take seconds."""
+    if not _DECODER_MATRIX.fullmatch(key) or len(shape) != 2 or shape[0] % _BAND or shape[1] % 256 or not deviation:
+        return None
+    parts = {}
+    for name, one in _band(format, "mlp" in key, shape[1], deviation).items():
+        count = shape[0] // _BAND if one.shape[:1] == (_BAND,) and name != "comfy_quant" else 1
+        whole = (len(one) * count, *one.shape[1:]) if one.ndim else ()
+        data = one.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        dtype = _DTYPES.get(str(one.dtype).removeprefix("torch."), "U8")
+        parts[key.removesuffix("weight") + name] = dtype, whole, data, count
+    return parts
 
 
 def write(source, format):

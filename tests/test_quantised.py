@@ -17,7 +17,6 @@ from triptych import TriptychError
 from triptych.engine.linear import Weights
 from triptych.model_management import CPU, Numerics
 from triptych.weights.bundle import open_bundles
-from triptych.weights.quant import kitchen
 from triptych.weights.quant.format import Scratch
 from triptych.weights.weight_set import WeightSet
 
@@ -47,8 +46,7 @@ def assert_runs_as(path, model, state):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_any_tile_and_any_rows(tmp_path, monkeypatch, format):
-    monkeypatch.setattr(kitchen, "_CPU_PIECE", 1)
+def test_any_tile_and_any_rows(tmp_path, format):
     original = randn(352, 192) * randn(352, 1, seed=1)
     tensors, expected = quantise("layer", original, format)
     assert 0 < error(expected.flatten(), original.flatten()) < 0.25  # one scale for all rounds a small row to zero
@@ -201,10 +199,13 @@ def test_faulty_layers(tiny, tmp_path, format, change, message):
     refused(message, saved(tmp_path, {key: value for key, value in state.items() if value is not None}))
 
 
-def test_without_comfy_kitchen(tiny, tmp_path, monkeypatch):
-    files = {format: quantise_blocks(tiny.state("t5"), format) for format in ("int8 rows", "nvfp4")}
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "comfy_kitchen", None)
-        refused("nvfp4, which needs the package comfy-kitchen.*pip install", saved(tmp_path, files["nvfp4"][0]))
-        assert_runs_as(saved(tmp_path, files["int8 rows"][0]), tiny.model("t5"), files["int8 rows"][1])
-    assert_runs_as(saved(tmp_path, files["nvfp4"][0]), tiny.model("t5"), files["nvfp4"][1])
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("rows", [1, 3, 40])
+def test_products_without_comfy_kitchen(tmp_path, monkeypatch, format, rows):
+    tensors, expected = quantise("layer", randn(352, 192), format)
+    monkeypatch.setitem(sys.modules, "comfy_kitchen", None)
+    (bundle,) = open_bundles(saved(tmp_path, {"odd": torch.zeros(1, dtype=torch.uint8)} | tensors))
+    with bundle.files() as files:
+        weights, x = Weights(WeightSet.of(bundle), files, Numerics()), randn(rows, 192, seed=1)
+        assert_close(weights.matmul(x, "layer.weight"), x @ expected.T, 1e-5)
+        assert_close(weights.matmul(x, "layer.weight", range(101, 300)), x @ expected[101:300].T, 1e-5)

@@ -1,6 +1,5 @@
 """The disk is asked for a weight's bytes before the pass needs them, in any order of use. These count bytes."""
 
-import ctypes
 import mmap
 import os
 import sys
@@ -129,20 +128,44 @@ def test_a_file_cut_during_a_pass_gives_one_plain_error(source):
         one_pass(source, IN_USE, lambda index: os.truncate(source.stamps[0].path, 4000), mapped=False)
 
 
-def test_windows_is_given_the_address_of_the_bytes(source, monkeypatch):
-    """A stand-in with the signature of PrefetchVirtualMemory reads the range that it is given."""
-    seen = []
+def mapped_bytes(path):
+    """How much of the file is in this process's own set of pages."""
+    with open("/proc/self/smaps") as file:
+        return sum(int(part.split("Rss:")[1].split()[0]) << 10 for part in file.read().split(str(path))[1:])
 
-    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t), ctypes.c_ulong)
-    def prefetch(process, count, span, flags):
-        seen.append((ctypes.c_ssize_t(process).value, count, ctypes.string_at(span[0], span[1]), flags))
-        return 1
 
-    monkeypatch.setattr(mapping, "_kernel32", lambda: SimpleNamespace(PrefetchVirtualMemory=prefetch))
-    monkeypatch.setattr(mapping, "_protect", lambda file, cleanup: True)
-    monkeypatch.setattr(mapping, "_still_protected", lambda file: True)
-    path, start = source.stamps[0].path, 2 * mmap.PAGESIZE
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps files")
+def test_a_files_pages_do_not_pile_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapping, "_MOST_MAPPED", 4 << 20)
+    save_file({f"{n}.weight": torch.ones(1024, 1024) for n in range(24)}, path := tmp_path / "a.safetensors")
+    source, sizes = WeightSet.of(*open_bundles(path)), []
     with source.files() as files:
-        files.prefetch(path, start + 10, 5000)
-        assert torch.equal(files.read(path, 0, 8), torch.tensor(list(path.read_bytes()[:8]), dtype=torch.uint8))
-    assert seen == [(-1, 1, path.read_bytes()[start : start + 5010], 0)]
+        weights = Weights(source, files, Numerics())
+        for name in source.weights:
+            assert weights.matmul(torch.ones(1, 1024), name).sum() == 1 << 20
+            sizes.append(mapped_bytes(path))
+    assert 0 < max(sizes) <= 32 << 20  # of 96
+
+
+@pytest.mark.parametrize("mapped", [True, False])
+def test_a_read_that_fails_is_an_error(source, monkeypatch, mapped):
+    def unplug(index):
+        monkeypatch.setattr(mapping._Mapping, "advise", lambda *_: False)
+        monkeypatch.setattr(mapping.Files, "_buffer", lambda *_: SimpleNamespace(data=b"x"))
+        monkeypatch.setattr(mapping.Files, "_opened", lambda files, path: (unplugged, files._open[path][1]))
+
+    unplugged = SimpleNamespace(seek=lambda offset: os.lseek(-1, 0, 0))
+    with pytest.raises(triptych.TriptychError, match="could not be read.*drive is connected"):
+        one_pass(source, IN_USE, unplug, mapped)
+
+
+def test_buffers_are_reused_only_once_their_tensors_have_gone(source, monkeypatch):
+    monkeypatch.setattr(mapping, "_SMALLEST_REUSED", 1)
+    path = source.stamps[0].path
+    with source.files(mapped=False) as files:
+        view = files.read(path, 0, 5000)[100:]
+        other = files.read(path, 5000, 5000)
+        assert bytes(view.tolist()) == path.read_bytes()[100:5000]
+        address = other.data_ptr()
+        del other
+        assert files.read(path, 0, 4000).data_ptr() == address

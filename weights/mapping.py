@@ -6,6 +6,8 @@ import signal
 import sys
 import threading
 import warnings
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -14,12 +16,18 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from ..errors import FinalError
 from .identity import Stamp, opened
 
-# Touching a mapping whose file was shortened kills the process. Windows forbids shortening a mapped file. On Linux
-# a read lease makes a writer wait, and shows us that it does. Without either, the file is read instead of mapped.
+_POPULATE_READ = 22  # of madvise, since Linux 5.14
+_MOST_MAPPED = 256 << 20  # bytes that were read and are still in the process; they stay in the system's cache
+_SMALLEST_REUSED, _MOST_SPARE = 1 << 18, 4  # bytes of a buffer that is worth keeping, and how many are
+
+# Touching a mapping whose file was shortened, or cannot be read, kills the process. On Linux a read lease makes a
+# writer wait and shows us that it does, and pages can be asked for before they are touched. Elsewhere files are read.
 if sys.platform == "linux":
     import fcntl
 
@@ -42,58 +50,48 @@ if sys.platform == "linux":
 else:
 
     def _protect(file: FileIO, cleanup: ExitStack) -> bool:
-        return sys.platform == "win32"
+        return False
 
     def _still_protected(file: FileIO) -> bool:
-        return True
-
-
-@cache
-def _kernel32() -> Any:
-    return ctypes.WinDLL("kernel32") if hasattr(ctypes, "WinDLL") else None
+        return False
 
 
 @cache
 def _libc() -> Any:
-    return ctypes.CDLL(None) if sys.platform == "linux" else None
+    return ctypes.CDLL(None)
 
 
 @dataclass(frozen=True)
 class _Mapping:
-    memory: mmap.mmap
     data: torch.Tensor
 
-    def in_cache(self, offset: int, size: int) -> bool:
-        if (libc := _libc()) is None:
-            return False
+    def _pages(self, offset: int, size: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
         start = offset - offset % mmap.PAGESIZE
-        length = offset + size - start
-        flags = ctypes.create_string_buffer(-(-length // mmap.PAGESIZE))  # one byte for each page
-        failed = libc.mincore(ctypes.c_void_p(self.data.data_ptr() + start), ctypes.c_size_t(length), flags)
-        return not failed and 0 not in flags.raw
+        return ctypes.c_void_p(self.data.data_ptr() + start), ctypes.c_size_t(offset + size - start)
 
-    def bring_in(self, offset: int, size: int) -> None:
-        """Touch every page. Without the hints, the system would read them in pieces too small for a disk's rate."""
-        start = offset - offset % mmap.PAGESIZE
-        pages = self.data[start : offset + size]
-        if (windows := _kernel32()) is not None:
-            this_process, span = ctypes.c_void_p(-1), (ctypes.c_size_t * 2)(pages.data_ptr(), len(pages))
-            windows.PrefetchVirtualMemory(this_process, ctypes.c_size_t(1), span, 0)
-        elif hasattr(mmap, "MADV_HUGEPAGE"):  # pages that are read 2 MiB at a time are also quicker to map again
-            with suppress(OSError):
-                self.memory.madvise(mmap.MADV_HUGEPAGE, start, len(pages))
-        pages[:: mmap.PAGESIZE].max()  # torch, unlike Python, lets other threads run while it waits for the disk
+    def in_cache(self, offset: int, size: int) -> bool:
+        address, length = self._pages(offset, size)
+        flags = ctypes.create_string_buffer(-(-length.value // mmap.PAGESIZE))  # one byte for each page
+        return not _libc().mincore(address, length, flags) and 0 not in flags.raw
+
+    def advise(self, offset: int, size: int, advice: int) -> bool:
+        """Whether it worked. Unlike mmap's own method, this lets other threads run while it waits for the disk."""
+        return not _libc().madvise(*self._pages(offset, size), advice)
 
 
 def _map(file: FileIO) -> _Mapping | None:
     try:
-        # Read-only, since Windows charges a copy-on-write mapping to the page file in full.
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except (OSError, ValueError):
         return None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")
-        return _Mapping(mapping, torch.frombuffer(mapping, dtype=torch.uint8))
+        mapping = _Mapping(torch.frombuffer(memory, dtype=torch.uint8))
+    return mapping if mapping.advise(0, 1, _POPULATE_READ) else None
+
+
+def _unreadable(path: Path, cause: object) -> FinalError:
+    return FinalError(f"{path} could not be read ({cause}). Check that its drive is connected, and try again.")
 
 
 class Files:
@@ -105,6 +103,10 @@ class Files:
         self._open: dict[Path, tuple[FileIO, _Mapping | None]] = {}
         self._opening = threading.Lock()
         self._cleanup, self._first_cleanup = ExitStack(), ExitStack()
+        self.keeps_pages = False  # for a pass that reads everything again and again
+        self._touched: list[tuple[_Mapping, int, int]] = []
+        self._touched_bytes = 0
+        self._spare: deque[Any] = deque(maxlen=_MOST_SPARE)
 
     def __enter__(self) -> "Files":
         return self
@@ -114,6 +116,8 @@ class Files:
             self._first_cleanup.close()
             changed = [path for path, (file, _) in self._open.items() if not self._stamps[path].fits(file)]
             self._open.clear()
+            self._touched.clear()
+            self._spare.clear()
         if changed and kind is None:
             raise self._stamps[changed[0]].changed()
 
@@ -142,24 +146,50 @@ class Files:
         """Return once these bytes are in the system's cache. Another thread may call this while `read` is in use."""
         _, mapping = self._opened(path)
         if mapping is not None:
-            mapping.bring_in(offset, size)
+            mapping.advise(offset, size, mmap.MADV_HUGEPAGE)  # else it is read in pieces too small for a disk's rate
+            mapping.advise(offset, size, _POPULATE_READ)
+            mapping.advise(offset, size, mmap.MADV_DONTNEED)
             return
         with opened(path) as file:  # anew, since `read` moves the position of the other
             file.seek(offset)
             file.read(size)
 
+    def _from_mapping(self, path: Path, mapping: _Mapping, offset: int, size: int) -> torch.Tensor:
+        if self._touched_bytes > _MOST_MAPPED:
+            for earlier, start, length in self._touched:
+                earlier.advise(start, length, mmap.MADV_DONTNEED)
+            self._touched, self._touched_bytes = [], 0
+        if size and not mapping.advise(offset, size, _POPULATE_READ):
+            raise _unreadable(path, "an input/output error")
+        if not self.keeps_pages:
+            self._touched.append((mapping, offset, size))
+            self._touched_bytes += size
+        return mapping.data[offset : offset + size]
+
+    def _buffer(self, size: int) -> Any:
+        """Memory that is used again once its tensor has gone. Fresh memory costs a page fault for every 4 KB."""
+        if size < _SMALLEST_REUSED:
+            return np.empty(size, np.uint8)
+        fitting = [index for index, spare in enumerate(self._spare) if len(spare) >= size]
+        whole = self._spare[fitting[0]] if fitting else np.empty(size, np.uint8)
+        if fitting:
+            del self._spare[fitting[0]]
+        part = whole[:size]
+        weakref.finalize(part, self._spare.append, whole)
+        return part
+
     def read(self, path: Path, offset: int, size: int) -> torch.Tensor:
         file, mapping = self._opened(path)
         if mapping is not None:
-            return mapping.data[offset : offset + size]
-        data = torch.empty(size, dtype=torch.uint8)
-        rest = data.numpy().data
+            return self._from_mapping(path, mapping, offset, size)
+        data = self._buffer(size)
+        rest = data.data
         try:
             file.seek(offset)
             while rest and (count := file.readinto(rest)):
                 rest = rest[count:]
         except OSError as error:
-            raise self._stamps[path].changed() from error
+            raise _unreadable(path, error.strerror or error) from error
         if rest:
             raise self._stamps[path].changed()
-        return data
+        return torch.from_numpy(data) if size else torch.empty(0, dtype=torch.uint8)

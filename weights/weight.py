@@ -61,9 +61,9 @@ class Weight:
         """The weight without its padding. Some formats do not record the true shape, which only the model knows."""
         return replace(self, format=self.format.fitted(tuple(shape)))
 
-    def for_product(self, columns: torch.Tensor) -> tuple["Weight", torch.Tensor]:
+    def for_product(self, columns: torch.Tensor, tile: Tile) -> tuple["Weight", torch.Tensor]:
         """A weight that decodes the same tiles, and other columns, with the same product at less cost."""
-        format, columns = self.format.for_product(columns)
+        format, columns = self.format.for_product(columns, tile)
         return self if format is self.format else replace(self, format=format), columns
 
     def patched(self, whole: torch.Tensor, files: Files, patch: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
@@ -73,10 +73,18 @@ class Weight:
         scale = self.format.input_scale.floats(files).to(whole.device)
         return patch(whole.div_(scale.masked_fill(scale == 0, 1))).mul_(scale)
 
-    @property
-    def _as_stored(self) -> bool:
-        """Whether any range of rows can be read straight from the file."""
-        return not (self.transposed or self.order or self.tail or self.stored.strides or self.format.reads_whole)
+    def some_rows(self, rows: range) -> "Weight":
+        """A matrix of these consecutive rows."""
+        return replace(self, order=rows if self.order is None else self.order[rows.start : rows.stop])
+
+    @cached_property
+    def _first_stored_row(self) -> int | None:
+        """Where its rows begin in the stored tensor, if any range of them can be read straight from the file."""
+        if self.transposed or self.tail or self.stored.strides or self.format.reads_whole:
+            return None
+        if isinstance(self.order, range) and self.order.step == 1 and len(self.shape) == 2:
+            return self.order.start
+        return None if self.order else 0
 
     def _whole(self, files: Files) -> Tile:
         whole = self.format.read(files, 0, prod(self.format.shape[:-1]))
@@ -96,15 +104,16 @@ class Weight:
         if 0 in self.shape:
             return
         step = max(16, elements // self.row_length // 16 * 16)
-        whole = None if self._as_stored else self._whole(files)
+        first = self._first_stored_row or 0
+        whole = self._whole(files) if self._first_stored_row is None else None
         for start in range(0, self.row_count, step):
             stop = min(start + step, self.row_count)
-            yield self.format.read(files, start, stop) if whole is None else whole[start:stop]
+            yield self.format.read(files, first + start, first + stop) if whole is None else whole[start:stop]
 
     def gather(self, files: Files, ids: Sequence[int]) -> Tile:
-        if not self._as_stored:
+        if (first := self._first_stored_row) is None:
             return self._whole(files)[list(ids)]
-        return Tile.join([self.format.read(files, row, row + 1) for row in ids])
+        return Tile.join([self.format.read(files, first + row, first + row + 1) for row in ids])
 
     def decode(
         self,

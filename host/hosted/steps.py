@@ -13,6 +13,7 @@ import torch
 
 from ...engine import selfcheck
 from ...engine.linear import Weights
+from ...engine.placement import planned_memory
 from ...engine.runner import Runner
 from ...engine.values import all_finite, map_leaves, map_tensors, tensors_in
 from ...errors import FinalError, TriptychError
@@ -27,6 +28,8 @@ from .snapshot import Change, Snapshot, repeated, undo
 from .weights.choice import Choice
 from .weights.skeleton import Skeleton
 from .weights.streaming import Generating, Pass
+
+_FOR_KEYS_AND_VALUES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -88,11 +91,18 @@ class Steps:
                 vars(module)["execution_device"] = device
         tokens = map_leaves(call.tokens, lambda leaf: leaf)  # Gemma 4 empties the dicts among its tokens
         with replaced(self, "running", root), ExitStack() as stack:
-            if shortened and call.scope and not call.generates and device == call.device and selfcheck.is_sound(device):
+            if shortened and call.scope and device == call.device and selfcheck.is_sound(device):
                 from .shortcuts.applying import shortcuts  # here, so that a failed import costs only the shortcuts
 
-                tokens = stack.enter_context(shortcuts(call.scope, root.get_submodule(call.path), tokens))
+                top = root.get_submodule(call.path)
+                tokens = stack.enter_context(shortcuts(call.scope, top, tokens, call.generates))
             return call.run_on(root, tokens)
+
+    def _room(self, free: int, call: Call) -> int:
+        """What a pass may keep for generation. The rest is for its working set, and its keys and values."""
+        if call.device.type == "cpu":
+            return free // 2
+        return max(free - planned_memory(self._streaming.source, call.rows, None) - _FOR_KEYS_AND_VALUES, 0)
 
     def _streamed(self, call: Call, watchful: bool, shortened: bool) -> Any:
         """Run on the skeleton. A `watchful` pass is given up if it generates; a `shortened` one may keep weights."""
@@ -104,8 +114,10 @@ class Steps:
                 raise _PlanAgain
 
         def one_pass(weights: Weights) -> _Unchecked:
-            room = runtime.memory.free(weights.device) // 2 if shortened else 0
+            room = self._room(runtime.memory.free(weights.device), call) if shortened else 0
             current = Pass(weights, before_product, runtime.tick, room, watchful)
+            if call.generates:
+                current.expect_generation()
             with streaming.during(current), _buffers_on(self._root, streaming.device), injected(call.patcher):
                 result = self._on(self._root, weights.device, call, shortened)
             # Of an encoder inside the model, the root may discard all but the hidden states.

@@ -133,12 +133,12 @@ def test_streamed_generation_may_use_pages_that_can_be_evicted(new_comfy):
 
         with mock.patch.object(management, "current_loaded_models", []):
             loaded(management, 7 * GIB, pinned=GIB)
-            ours, decoded = hosted_kinds.ours(kind, names, "streamed"), []
+            ours, reads = hosted_kinds.ours(kind, names, "streamed"), []
             for length in (1, 4, 9):
-                with mock.patch.object(Weight, "decode", autospec=True, side_effect=Weight.decode) as decode:
+                with mock.patch.object(Weight, "tiles", autospec=True, side_effect=Weight.tiles) as read:
                     hosted_kinds.use(kind, ours, "generate", length=length)
-                decoded.append(decode.call_count)
-    assert decoded[2] - decoded[1] == 5  # each new token's own row of the embedding table
+                reads.append(read.call_count)
+    assert reads[1] == reads[2]  # the stored weights stayed on the device
 
 
 def test_a_lora_on_a_quantised_file_gives_one_result_whatever_is_free(new_comfy):

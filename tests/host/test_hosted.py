@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from test_packs import add_pack, needs
 
 import hosted_kinds
+import kind_parity
 import triptych
 from comfy_host import add_nodes, run
 from support import hosted
@@ -267,16 +268,21 @@ def test_a_replaced_file_never_gives_the_old_result(comfy, shallow):
         assert error(compare((hosted.load("wan", name), hosted.stock(kind, [name])), encode)[0][0], first[0][0]) > 0.01
 
 
-def test_generation_decodes_no_weight_for_each_token(new_comfy, shallow):
-    from triptych.weights.weight import Weight
+@pytest.mark.parametrize("quant", ["", "nvfp4_awq"])
+def test_generation_keeps_no_float_copies_and_patches_no_weight_for_each_token(new_comfy, quant):
+    from triptych.engine.linear import Weights
 
-    with hosted.thin("lumina2") as (kind, names):
-        ours, decoded = hosted_kinds.ours(kind, names), []
-        for length in (4, 9):
-            with mock.patch.object(Weight, "decode", autospec=True, side_effect=Weight.decode) as decode:
-                assert len(hosted_kinds.use(kind, ours, "generate", length=length)) == length
-            decoded.append(decode.call_count)
-    assert decoded[1] - decoded[0] == 5  # each new token's own row of the embedding table
+    kind = hosted_kinds.quantised("lumina2", quant) if quant else hosted_kinds.KINDS["lumina2"]
+    with hosted_kinds.thin(kind) as names:
+        stock, ours = hosted_kinds.stock(kind, names), hosted_kinds.ours(kind, names)
+        name = kind_parity.write_lora(kind, stock)
+        expected = kind_parity.with_unrounded_lora(stock, name) if quant else lora(name)(stock)
+        for clip, reference, patched in ((ours, stock, 0), (lora(name)(ours), expected, 7)):
+            kind_parity.release()
+            with mock.patch.object(Weights, "tensor", autospec=True, side_effect=Weights.tensor) as whole:
+                generated = hosted_kinds.use(kind, clip, "generate", seed=1, length=9)
+            assert generated == hosted_kinds.use(kind, reference, "generate", seed=1, length=9)
+            assert sum("proj" in call.args[1] for call in whole.call_args_list) <= 2 * patched
 
 
 def test_auto_takes_stocks_way_on_a_gpu_only_when_there_is_room(new_comfy, shallow):

@@ -12,11 +12,14 @@ import torch
 from test_hosted import clip_lora
 
 import hosted_kinds
+import kind_parity
 from comfy_host import our_clip
 from support import hosted
 from support.checks import error
 from support.parity import assert_same, compare, encode, lora, text
 from triptych import TriptychError
+
+NO_RAM = "DefaultCPUAllocator: can't allocate memory"
 
 
 def decoder_of(clip):
@@ -102,6 +105,7 @@ def after_an_encode(weight):
 WRITES = {
     "a row": (lambda weight: weight.data[5].copy_(torch.ones(())), True),
     "a view of a view": (lambda weight: weight.T[:, 5:9].data.mul_(9), True),
+    "some rows": (lambda weight: weight.data[5:9].fill_(0.5), True),
     "a chunk": (lambda weight: weight.chunk(2)[1].zero_(), True),
     "out=": (lambda weight: torch.mul(weight, 3, out=weight), True),
     "init": (lambda weight: torch.nn.init.constant_(weight, 0.1), True),
@@ -185,23 +189,20 @@ def test_another_packs_autocast_and_precision_reach_no_result(new_comfy, weights
 
 
 def test_generation_with_little_memory(new_comfy):
-    from triptych.engine.linear import Weights
+    """With a LoRA, whose patched weights are kept for the length of the text."""
+    from triptych.host.hosted.weights import streaming
 
-    def short_of_memory(largest):
-        def tensor(weights, name, read=Weights.tensor):
-            values = read(weights, name)
-            if values.numel() > largest:
-                raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
-            return values
-
-        return mock.patch.object(Weights, "tensor", tensor)
+    def keep(current, key, size, make, keep=streaming.Pass.keep):
+        return keep(current, key, size, mock.Mock(side_effect=RuntimeError(NO_RAM)))
 
     with hosted.thin("lumina2") as (kind, names):
-        expected = hosted_kinds.use(kind, hosted.stock(kind, names), "generate", length=6)
-        with short_of_memory(1000):
-            assert hosted_kinds.use(kind, ours := hosted_kinds.ours(kind, names), "generate", length=6) == expected
-        assert ours.stats.weights == "streamed"
-        with short_of_memory(0), pytest.raises(TriptychError, match="not enough free RAM"):
+        patch = lora(kind_parity.write_lora(kind, stock := hosted_kinds.stock(kind, names)))
+        expected = hosted_kinds.use(kind, patch(stock), "generate", length=6)
+        with mock.patch.object(streaming.Pass, "keep", keep):
+            ours = patch(hosted_kinds.ours(kind, names))
+            assert hosted_kinds.use(kind, ours, "generate", length=6) == expected and ours.stats.weights == "streamed"
+        short = mock.patch.object(streaming.Weights, "matmul", side_effect=RuntimeError(NO_RAM))
+        with short, pytest.raises(TriptychError, match="not enough free RAM"):
             hosted_kinds.use(kind, hosted_kinds.ours(kind, names, precision="fp32"), "generate")
 
 

@@ -5,27 +5,34 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import hosted_kinds
+from kind_parity import LIMIT, error
 from support import hosted
-from support.parity import assert_same
 
 PROMPT = "a red fox sleeps in deep snow beside a wooden sign, under a pale winter sun, painted in oil on linen"
 
 
-def share(kind, clips, text=PROMPT, input="text", seed=0):
+class Arithmetic(TorchFunctionMode):
+    """Of the linear layers. The logits are left out, since a thin model has the real vocabulary."""
+
+    total = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear and len(args[1]) < 100_000:
+            self.total += args[0].numel() * len(args[1])
+        return function(*args, **(kwargs or {}))
+
+
+def share(kind, clips, text=PROMPT, input="text", seed=0, length=3):
     """Our linear layers' arithmetic over stock's, for the same result."""
     results, counts = [], []
-
-    def count(layer, inputs, output):
-        if isinstance(layer, torch.nn.Linear):
-            counts[-1] += output.numel() * layer.in_features
-
     for clip in clips:
-        counts.append(0)
-        with torch.nn.modules.module.register_module_forward_hook(count):
-            results.append(hosted_kinds.use(kind, clip, input, text, seed))
-    assert_same(*results)
+        with Arithmetic() as counted:
+            results.append(hosted_kinds.use(kind, clip, input, text, seed, length))
+        counts.append(counted.total)
+    assert error(*results) <= LIMIT
     return counts[0] / counts[1]
 
 
@@ -37,7 +44,10 @@ def warmed(name, clips):
     return kind
 
 
-@pytest.mark.parametrize(("name", "weights"), [("wan", "streamed"), ("wan", "stock"), ("ltx2", "streamed")])
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [("wan", "streamed"), ("wan", "stock"), ("ltx2", "streamed"), ("ltx2_gemma4_one_file", "streamed")],
+)
 def test_padding_that_is_zeroed_or_dropped_is_not_computed(new_comfy, name, weights):
     with hosted.pair(name, weights) as clips:
         assert share(warmed(name, clips), clips) < 0.2
@@ -48,7 +58,9 @@ def test_no_block_above_the_highest_in_use(new_comfy):
         assert share(warmed("klein_vl_8b", clips), clips) == pytest.approx(27 / 36, abs=0.01)
 
 
-@pytest.mark.parametrize(("name", "weights"), [("qwen_image", "stock"), ("minimax", "streamed")])
+@pytest.mark.parametrize(
+    ("name", "weights"), [("qwen_image", "stock"), ("minimax", "streamed"), ("qwen35_2b", "streamed")]
+)
 def test_an_edit_behind_an_image_computes_only_the_new_rows(new_comfy, name, weights):
     with hosted.pair(name, weights) as clips:
         kind = warmed(name, clips)
@@ -71,17 +83,16 @@ def test_the_kept_rows_stay_within_their_cap(new_comfy):
 
 def test_a_shortcut_that_fails_its_check_is_not_taken(new_comfy):
     """As if ComfyUI had changed how its decoder goes on from earlier rows."""
-    from triptych.host.hosted.shortcuts import agreement
-    from triptych.host.hosted.shortcuts import decoder as decoder_shortcuts
+    from triptych.host.hosted.shortcuts import agreement, continuing
 
-    from_row = decoder_shortcuts._from_row
+    from_row = continuing._from_row
 
     def from_position_zero(given, start):
         rest = from_row(given, start)
         return {**rest, "position_ids": rest["position_ids"] - start}
 
     with (
-        mock.patch.object(decoder_shortcuts, "_from_row", from_position_zero),
+        mock.patch.object(continuing, "_from_row", from_position_zero),
         mock.patch.dict(agreement._verdicts, clear=True),
         hosted.pair("lumina2") as clips,
     ):
@@ -100,3 +111,22 @@ def test_a_root_that_chooses_a_layer_for_each_of_its_calls(new_comfy):
             clip.clip_layer(-2)
         kind = hosted_kinds.KINDS["ace15"]
         share(replace(kind, options={**kind.options, "generate_audio_codes": False}), clips, "a slow song")
+
+
+@pytest.mark.parametrize("name", ["z_image", "qwen3vl_8b", "qwen35_2b", "gemma4_e2b", "gemma4_12b", "gemma3_4b"])
+def test_generation_reuses_a_known_start(new_comfy, name):
+    with hosted.pair(name) as clips:
+        kind, system = warmed(name, clips), PROMPT * 4
+        assert share(kind, clips, f"{system} a fox", "generate", length=2) > 0.8
+        assert share(kind, clips, f"{system} a boat at sea", "generate", seed=1, length=4) < 0.4
+        assert share(kind, clips, f"{system} a boat at sea", "generate", seed=3, length=4) < 0.4
+        assert not clips[0].stats.notices
+
+
+@pytest.mark.parametrize("name", ["qwen35_2b", "gemma4_12b"])
+def test_generation_reuses_a_known_image(new_comfy, name):
+    with hosted.pair(name) as clips:
+        kind = warmed(name, clips)
+        share(kind, clips, "what is this", "generate image", length=1)
+        assert share(kind, clips, "what is in here", "generate image", length=1) < 0.6
+        assert share(kind, clips, "what is in here", "generate image", seed=2, length=1) > 0.6  # another image

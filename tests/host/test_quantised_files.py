@@ -12,7 +12,7 @@ from support.sparse import save_sparse
 from support.stock import fresh_stock
 
 # Stock drops W4A8's offsets, and is then wrong.
-AS_STOCK = [format for format in FORMATS if format != "w4a8 offsets"]
+AS_STOCK = [format for format in FORMATS if format not in ("w4a8 offsets", "w6a8")]
 PROMPT = "a (red:1.3) cat in the snow"
 
 

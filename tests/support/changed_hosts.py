@@ -198,7 +198,9 @@ INVENTED = {
         kind="wan",
     ),
     "the shortcuts cannot be imported": Change(
-        {"nodes.py": "del comfy.text_encoders.llama.Llama2_"}, kind="wan", notice="run without its shortcuts"
+        {"nodes.py": "sys.modules['triptych.host.hosted.shortcuts.tower'] = None"},
+        kind="wan",
+        notice="run without its shortcuts",
     ),
     "new arguments of the loader": Change(
         {

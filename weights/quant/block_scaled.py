@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
 from ..mapping import Files
 from ..tensors import TensorRef
-from .format import Format, Layer, Tile
-from .kitchen import KitchenFormat
+from .format import Format, Layer
 
 _BAND = 128  # rows whose scales lie together
 _SCALE_BYTES = ("U8", "F8_E4M3", "safetensors F8_E8M0")
@@ -20,7 +19,7 @@ def _rounded_up(number: int, step: int) -> int:
 
 
 @dataclass(frozen=True)
-class BlockScaled(KitchenFormat):
+class BlockScaled(Format):
     block_scales: TensorRef
     true_shape: tuple[int, ...]  # the padded one, until `fitted` is told better
 
@@ -59,12 +58,9 @@ class BlockScaled(KitchenFormat):
             count, skipped = min(stop - start, rows - row), row % _BAND
             first = matrix * _rounded_up(rows, _BAND) + row - skipped
             bands = self.block_scales.bytes(files, first * width, (first + _rounded_up(skipped + count, _BAND)) * width)
-            plain = self.library().from_blocked(bands, skipped + count, blocks)
-            pieces.append(plain[skipped:])
+            # [band, four blocks, row of 32, quarter of the band], in elements that hold the four blocks' scales
+            words = (bands.clone() if bands.storage_offset() % 4 else bands).view(torch.int32)
+            plain = words.view(-1, width // 4, 32, 4).permute(0, 3, 2, 1).flatten().view(torch.uint8).view(-1, width)
+            pieces.append(plain[skipped : skipped + count, :blocks])
             start += count
-        return torch.cat(pieces)
-
-    @staticmethod
-    def tiled_scales(kitchen: Any, tile: Tile, dtype: torch.dtype) -> torch.Tensor:
-        """The tile's first scales, back in the order that the decoders take."""
-        return kitchen.to_blocked(tile.scales[0].contiguous(), flatten=False).view(dtype)
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

@@ -66,7 +66,7 @@ class Layer:
     note: Mapping[str, Any]  # ComfyUI's description of the layer's quantisation, or nothing
 
     def setting(self, name: str, default: Any = None) -> Any:
-        """Some tools put a note's settings under `params`."""
+        """One of the note's settings, which some tools put under `params`."""
         nested = self.note.get("params")
         return self.note.get(name, nested.get(name, default) if isinstance(nested, dict) else default)
 
@@ -75,6 +75,13 @@ class Layer:
             f"{self.label} has {quoted(self.stem, 90)} quantised as {quoted(self.note.get('format'))}, but {what}. "
             "The tool that made the file did not write it as ComfyUI reads it: use another version of the model."
         )
+
+    def matrix(self, *dtypes: str) -> TensorRef:
+        """The weight, if it is a matrix or a stack of them in one of these dtypes."""
+        stored = self.stored
+        if stored.dtype not in dtypes or len(stored.shape) not in (2, 3) or not stored.size:
+            raise self.faulty(f"its weight is {stored.dtype} of shape {list(stored.shape)}")
+        return stored
 
     def needed(self, name: str) -> TensorRef:
         if name not in self.beside:
@@ -102,6 +109,8 @@ def read_row_scales(scale: TensorRef, files: Files, row_count: int, start: int, 
     rows_each = row_count // prod(scale.shape)
     first = start // rows_each
     values = scale.floats(files, first, (stop - 1) // rows_each + 1)
+    if rows_each == 1 or len(values) == 1:
+        return values[:, None].expand(stop - start, 1)
     return values[torch.arange(start, stop) // rows_each - first, None]
 
 
@@ -148,8 +157,8 @@ class Format(ABC):
         """A factor for each column, which belongs to the layer's input and which decoding folds into the weight."""
         return None
 
-    def for_product(self, columns: torch.Tensor) -> tuple["Format", torch.Tensor]:
-        """A format for the same tiles, and other columns, whose product is the same and costs less."""
+    def for_product(self, columns: torch.Tensor, tile: Tile) -> tuple["Format", torch.Tensor]:
+        """A format for the same tiles, and other columns, whose product is the same and costs less. `tile` is any."""
         return self, columns
 
     def fitted(self, shape: tuple[int, ...]) -> "Format":

@@ -83,7 +83,7 @@ class Ggml(Format):
     def decodes_on_device(self) -> bool:
         return self.stored.dtype in _IN_TORCH
 
-    def for_product(self, columns: torch.Tensor) -> tuple[Format, torch.Tensor]:
+    def for_product(self, columns: torch.Tensor, tile: Tile) -> tuple[Format, torch.Tensor]:
         if self.stored.dtype not in _IN_LOOKUP_ORDER:
             return self, columns
         return replace(self, columns_are_reordered=True), small_blocks.to_lookup_order(columns)

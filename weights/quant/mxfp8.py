@@ -1,21 +1,20 @@
 """mxfp8: fp8 values, and a power of two for each 32 of them."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from ..mapping import Files
 from .block_scaled import BlockScaled
-from .format import Format, Layer, Tile
-from .kitchen import check_layer
+from .format import Format, Layer, RowScale, Scratch, Tile
+from .look_up import in_float32
+from .plain import decode_floats
 
 
 @dataclass(frozen=True)
 class Mxfp8(BlockScaled):
     name = "mxfp8"
     companions = ("weight_scale",)
-    decoder = "dequantize_mxfp8"
     block = 32
     values_per_byte = 1
 
@@ -23,11 +22,15 @@ class Mxfp8(BlockScaled):
     def detect(cls, layer: Layer) -> Format | None:
         if layer.note.get("format") != cls.name:
             return None
-        return cls(check_layer(layer, "F8_E4M3"), *cls.measure(layer))
+        return cls(layer.matrix("F8_E4M3"), *cls.measure(layer))
 
     def read(self, files: Files, start: int, stop: int) -> Tile:
         return Tile(self.stored.rows(files, start, stop), (self.read_block_scales(files, start, stop),))
 
-    def dequantize(self, kitchen: Any, tile: Tile) -> torch.Tensor:
-        block_scales = self.tiled_scales(kitchen, tile, torch.float8_e8m0fnu)
-        return kitchen.dequantize_mxfp8(tile.values.view(torch.float8_e4m3fn), block_scales, torch.float32)
+    def decode(self, tile: Tile, out: torch.Tensor, scratch: Scratch) -> RowScale:
+        exponents = scratch.get("block scales", torch.int32, *tile.scales[0].shape).copy_(tile.scales[0])
+        scales = exponents.mul_(1 << 23).view(torch.float32)
+        with in_float32(out, tile.values.shape[1], scratch) as exact:
+            factor = decode_floats(torch.float8_e4m3fn, tile.values, exact, scratch)
+            exact.view(*scales.shape, -1).mul_(scales[..., None])
+        return factor

@@ -1,8 +1,7 @@
 """nvfp4: two 4-bit floats in a byte, an fp8 scale for each 16 of them, and one float for the tensor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
 
 import torch
 
@@ -10,7 +9,10 @@ from ..mapping import Files
 from ..tensors import FLOATS, TensorRef
 from .block_scaled import BlockScaled
 from .format import Format, Layer, RowScale, Scratch, Tile, read_row_scales
-from .kitchen import check_layer
+from .look_up import in_float32, look_up, table_of
+from .plain import decode_floats
+
+_LEVELS = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,6 @@ class Nvfp4(BlockScaled):
 
     name = "nvfp4"
     companions = ("weight_scale", "weight_scale_2", "pre_quant_scale")
-    decoder = "dequantize_nvfp4"
     block = 16
     values_per_byte = 2
 
@@ -28,7 +29,7 @@ class Nvfp4(BlockScaled):
     def detect(cls, layer: Layer) -> Format | None:
         if layer.note.get("format") != cls.name:
             return None
-        stored = check_layer(layer, "U8")
+        stored = layer.matrix("U8")
         block_scales, shape = cls.measure(layer)
         smoothing = layer.beside.get("pre_quant_scale")
         if smoothing is not None:
@@ -54,14 +55,20 @@ class Nvfp4(BlockScaled):
             scales.append(self.smoothing.floats(files))
         return Tile(self.stored.rows(files, start, stop), tuple(scales))
 
-    def dequantize(self, kitchen: Any, tile: Tile) -> torch.Tensor:
-        one = torch.ones((), dtype=torch.float32, device=tile.values.device)
-        block_scales = self.tiled_scales(kitchen, tile, torch.float8_e4m3fn)
-        values = kitchen.dequantize_nvfp4(tile.values.contiguous(), one, block_scales, torch.float32)
-        if self.smoothing is not None:
-            values[:, : len(tile.scales[2])].mul_(tile.scales[2])
-        return values
+    def for_product(self, columns: torch.Tensor, tile: Tile) -> tuple[Format, torch.Tensor]:
+        if self.smoothing is None:
+            return self, columns
+        smoothing = tile.scales[2][:, None]
+        if len(smoothing) != len(columns):  # the weight still has its padding
+            return self, columns
+        return replace(self, smoothing=None), (columns * smoothing).to(columns.dtype)
 
     def decode(self, tile: Tile, out: torch.Tensor, scratch: Scratch) -> RowScale:
-        super().decode(tile, out, scratch)
-        return tile.scales[1]
+        scales = scratch.get("block scales", torch.float32, *tile.scales[0].shape)
+        factor = decode_floats(torch.float8_e4m3fn, tile.scales[0], scales, scratch)
+        with in_float32(out, 2 * tile.values.shape[1], scratch) as exact:
+            look_up(tile.values, table_of(_LEVELS, (4, 0), out.device), exact, scratch)
+            exact.view(*scales.shape, -1).mul_(scales[..., None])
+            if self.smoothing is not None:
+                exact[:, : len(tile.scales[2])].mul_(tile.scales[2])
+        return tile.scales[1] if factor is None else tile.scales[1] * factor

@@ -28,6 +28,9 @@ def with_random_weights(module: torch.nn.Module) -> torch.nn.Module:
     generator = torch.Generator().manual_seed(0)
     for parameter in module.parameters():
         parameter.copy_(torch.randn(parameter.shape, generator=generator) / 4)
+    for name, buffer in module.named_buffers():
+        if name.endswith("layer_scalar"):  # Gemma 4 loads this one from its file
+            buffer.fill_(0.9)
     return module
 
 

@@ -30,13 +30,13 @@ def _decoder_forward(scope: str, encoder: Any, first_position: int, model: Any, 
 
 
 @contextmanager
-def shortcuts(scope: str, top: torch.nn.Module, tokens: Any) -> Iterator[Any]:
+def shortcuts(scope: str, top: torch.nn.Module, tokens: Any, generates: bool) -> Iterator[Any]:
     """Yield the tokens to give to `top`, with its shortcuts in place. `scope` is a key for the model as it is now."""
     if any(_is_watched(module) for module in top.modules()):
         yield tokens
         return
     with ExitStack() as stack:
-        tokens, first_position = padding.without_leading_padding(top, tokens)
+        tokens, first_position = (tokens, 0) if generates else padding.without_leading_padding(top, tokens)
         for path, module in top.named_modules():
             if tower.is_known(module):
                 stack.enter_context(replaced(module, "forward", partial(tower.once, scope + path, module)))

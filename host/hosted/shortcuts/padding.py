@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from comfy.sd1_clip import SDClipModel
 
 from .agreement import TinyOperations, agrees, same, with_random_weights
-from .decoder import known_decoder
+from .decoder import known_decoder, may_drop_padding
 from .sequences import runs_stocks_forward
 
 _TINY_T5 = {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_heads": 2, "num_layers": 2, "vocab_size": 16}
@@ -82,7 +82,8 @@ def without_leading_padding(root: Any, tokens: Any) -> tuple[Any, int]:
     if encode is None or f"{encode.__module__}.{encode.__qualname__}" != _LTX or not isinstance(tokens, dict):
         return tokens, 0
     encoder, key = root.gemma3_12b, getattr(root, "text_encoder_key", "gemma3_12b")
-    if not (runs_stocks_forward(encoder) and encoder.enable_attention_masks and known_decoder(encoder)):
+    decoder = known_decoder(encoder) if runs_stocks_forward(encoder) and encoder.enable_attention_masks else None
+    if decoder is None or not may_drop_padding(decoder):
         return tokens, 0
     chunks, pad = tokens.get(key, ()), encoder.special_tokens["pad"]
     if len(chunks) != 1 or any(pair[1] != 1.0 for pair in chunks[0]):

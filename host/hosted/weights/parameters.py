@@ -8,6 +8,8 @@ from ....errors import TriptychError
 from ...lazy import Source
 from .streaming import Edits, Streaming
 
+_WRITES = "this model writes to its weights as it runs"
+
 
 class Parameter(Source):
     def __init__(self, key: str, streaming: Streaming) -> None:
@@ -31,7 +33,7 @@ class Parameter(Source):
     def hold(self, values: torch.Tensor, written: bool) -> None:
         streaming = self.streaming
         if written and streaming.current is not None:
-            raise TriptychError("this model writes to its weights as it runs")
+            raise TriptychError(_WRITES)
         weight = streaming.source.weights.get(self.key)
         if weight is None:
             if written:
@@ -48,10 +50,26 @@ class Parameter(Source):
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         return self.streaming.linear(x, self.key, bias)
 
-    def rows(self, index: torch.Tensor | slice) -> torch.Tensor:
-        if isinstance(index, slice):
-            return self.streaming.row_range(self.key, index, self.device)
-        return self.streaming.rows(self.key, index)
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.streaming.rows(self.key, ids)
+
+    def part(self, rows: range) -> Source | None:
+        return None if self.streaming.current is None else _Part(self, rows)  # outside a pass it must be a view
+
+
+class _Part(Source):
+    """Some rows of a matrix, during a pass. Some models take the logits of a part of their vocabulary."""
+
+    def __init__(self, whole: Parameter, rows: range) -> None:
+        super().__init__(lambda: whole.rows(torch.arange(rows.start, rows.stop)), whole.device)
+        self._whole, self._rows = whole, rows
+
+    def hold(self, values: torch.Tensor, written: bool) -> None:
+        if written:
+            raise TriptychError(_WRITES)
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return self._whole.streaming.linear(x, self._whole.key, bias, self._rows)
 
 
 class _Copy(Source):
@@ -76,5 +94,8 @@ class _Copy(Source):
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
         return self.original.linear(x, bias) if self.is_unchanged else None
 
-    def rows(self, index: torch.Tensor | slice) -> torch.Tensor | None:
-        return self.original.rows(index) if self.is_unchanged else None
+    def rows(self, ids: torch.Tensor) -> torch.Tensor | None:
+        return self.original.rows(ids) if self.is_unchanged else None
+
+    def part(self, rows: range) -> Source | None:
+        return self.original.part(rows) if self.is_unchanged else None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -46,6 +47,11 @@ class Edits:
     def __contains__(self, name: str) -> bool:
         return name in self.written or name in self.wrappers or (self.patches is not None and name in self.patches)
 
+    def low_rank(self, name: str) -> list[tuple[torch.Tensor, torch.Tensor, float]] | None:
+        if self.patches is None or name in self.written or name in self.wrappers:
+            return None
+        return self.patches.low_rank(name)
+
     def apply(self, name: str, weight: torch.Tensor, storage: torch.dtype) -> torch.Tensor:
         if name in self.written:
             weight.copy_(self.written[name])
@@ -61,18 +67,29 @@ class Pass:
     weights: Weights
     before_product: Callable[[], None]  # it raises to end the pass
     tick: Callable[[int, int], None]
-    room: int  # the bytes that `decoded` may still take
+    room: int  # the bytes that may still be kept on the device
     stop_generating: bool = False
+    generates: bool = False
     uses: Counter[str] = field(default_factory=Counter)
     totals: dict[str, torch.Tensor] = field(default_factory=dict)  # for naming the first layer that gives NaN
-    decoded: dict[object, torch.Tensor] = field(default_factory=dict)  # kept while text is generated
+    kept: dict[object, torch.Tensor] = field(default_factory=dict)  # norms and patched weights, while it generates
 
-    def keep(self, key: object, size: int, decode: Callable[[], torch.Tensor]) -> torch.Tensor | None:
-        """The tensor, decoded only once, or None if there is no room. Generation needs each weight for every token."""
-        if key not in self.decoded and size <= self.room:
-            self.decoded[key] = decode()
+    def expect_generation(self) -> None:
+        """Give the room on a GPU to the stored weights, but for a tenth, which is for what `keep` is asked."""
+        stored = 0 if self.weights.device == CPU else self.room * 9 // 10
+        self.weights.keep_for_reuse(stored)
+        self.generates, self.room = True, self.room - stored
+
+    def keep(self, key: object, size: int, make: Callable[[], torch.Tensor]) -> torch.Tensor | None:
+        """The tensor, made only once, or None if there is no room."""
+        if key not in self.kept and size <= self.room:
+            self.kept[key] = make()
             self.room -= size
-        return self.decoded.get(key)
+        return self.kept.get(key)
+
+    def on_device(self, key: object, tensor: torch.Tensor) -> torch.Tensor:
+        kept = self.keep(key, tensor.nbytes, lambda: tensor.to(self.weights.device))
+        return tensor.to(self.weights.device) if kept is None else kept
 
 
 class Streaming:
@@ -91,7 +108,7 @@ class Streaming:
             yield
         finally:
             self.current, self.device = None, CPU
-            current.decoded.clear()
+            current.kept.clear()
 
     @contextmanager
     def _weights(self, device: torch.device) -> Iterator[Weights]:
@@ -120,7 +137,7 @@ class Streaming:
             return self.missing.nan(key, self.missing.shapes[key], device)
         with self._weights(device) as weights:
             kept, shape = None, self.source.weights[key].shape
-            if self.current is not None and len(shape) < 2:  # generation would read each norm for every token
+            if self.current is not None and self.current.generates and len(shape) != 2:  # or it is read for each token
                 kept = self.current.keep(key, prod(shape) * 4, lambda: weights.tensor(key))
             return weights.tensor(key).to(device) if kept is None else kept.to(device, copy=True)
 
@@ -131,47 +148,57 @@ class Streaming:
         with self._weights(ids.device) as weights:
             return weights.rows(key, ids).to(ids.device)
 
-    def row_range(self, key: str, rows: slice, device: torch.device) -> torch.Tensor:
-        """A slice of a matrix's rows. Some models take the logits of a part of their vocabulary."""
-        if key in self.missing.shapes:
-            return self.tensor(key, device)[rows]
-        count, width = self.source.weights[key].shape
-        ids, kept = torch.arange(count, device=device)[rows], None
-        if self.current is not None and self._is_generating(key):
-            kept = self.current.keep((key, rows.indices(count)), len(ids) * width * 4, lambda: self.rows(key, ids))
-        return self.rows(key, ids) if kept is None else kept
-
-    def _is_generating(self, key: str) -> bool:
+    def _is_generating(self, key: str, rows: int) -> bool:
+        """Whether this product is a step of generation. The first that is has the stored weights kept."""
         current = self.current
-        if current is None:
+        if current is None or rows > _GENERATING_ROWS:
             return False
         current.uses[key] += 1
-        if current.uses[key] >= _GENERATING_USES and current.stop_generating:
-            raise Generating
-        return current.uses[key] >= _GENERATING_USES
+        if current.uses[key] >= _GENERATING_USES and not current.generates:
+            if current.stop_generating:
+                raise Generating
+            current.expect_generation()
+        return current.generates
 
-    def _product(self, x: torch.Tensor, key: str, bias: torch.Tensor | None, weights: Weights) -> torch.Tensor:
-        def whole() -> torch.Tensor:
-            return weights.tensor(key).to(x.dtype)
+    def _patched_step(self, x: torch.Tensor, key: str, current: Pass) -> torch.Tensor | None:
+        """A step's product with a patched weight, which it would take long to patch again for every token."""
+        weights, storage = current.weights, current.weights.held_dtype(key) or torch.float32
+        factors = self.edits.low_rank(key) if storage == torch.float32 else None
+        shape = self.source.weights[key].shape
+        if factors is None or any((len(up), down.shape[1]) != shape for up, down, _ in factors):
+            size = prod(shape) * storage.itemsize  # the sum is rounded, so it is kept as stock keeps it
+            kept = current.keep(key, size, lambda: weights.tensor(key).to(storage))
+            return None if kept is None else F.linear(x, kept.to(x.dtype))
+        out, scale = weights.matmul(x, key, patched=False), weights.input_scale(key)
+        scaled = x.float() if scale is None else x * scale
+        for number, (up, down, strength) in enumerate(factors):
+            up, down = (current.on_device((key, number, side), one).float() for side, one in enumerate((up, down)))
+            out = out + F.linear(F.linear(scaled, down), up) * strength
+        return out
 
-        matrix, elements = None, prod(self.source.weights[key].shape)
-        if self.current is not None and prod(x.shape[:-1]) <= _GENERATING_ROWS and self._is_generating(key):
-            matrix = self.current.keep((key, x.dtype), elements * x.element_size(), whole)
-        if matrix is None and x.dtype != torch.float32 and elements <= _LARGEST_WHOLE:
-            matrix = whole()  # stock multiplies in the input's dtype, and its roundings are part of the result
-        if matrix is not None:
-            return F.linear(x, matrix, bias)
-        out = weights.matmul(x, key)
+    def _product(self, x: torch.Tensor, key: str, bias: Any, some: range | None, weights: Weights) -> torch.Tensor:
+        out, is_step = None, self._is_generating(key, prod(x.shape[:-1]))
+        if is_step and self.current is not None and some is None and key in self.edits:
+            out = self._patched_step(x, key, self.current)
+        elif x.dtype != torch.float32 and some is None and prod(self.source.weights[key].shape) <= _LARGEST_WHOLE:
+            # Stock multiplies in the input's dtype, and its roundings are part of the result.
+            return F.linear(x, weights.tensor(key).to(x.dtype), bias)
+        if out is None:
+            out = weights.matmul(x, key, some)
         return (out if bias is None else out + bias).to(x.dtype).contiguous()
 
-    def linear(self, x: torch.Tensor, key: str, bias: torch.Tensor | None) -> torch.Tensor:
+    def linear(self, x: torch.Tensor, key: str, bias: torch.Tensor | None, some: range | None = None) -> torch.Tensor:
+        """The layer's output, or that of `some` of its rows."""
         if key in self.missing.shapes:
-            return self.missing.nan(key, (*x.shape[:-1], self.missing.shapes[key][0]), x.device).to(x.dtype)
-        if self.current is not None:
-            self.current.before_product()
-        with self._weights(x.device) as weights:
-            out = self._product(x.to(weights.device), key, bias, weights).to(x.device)
-        if self.current is not None and key not in self.current.totals:
-            self.current.tick(len(self.current.totals), self._matrices)
-            self.current.totals[key] = out.sum(dtype=torch.float32)
+            width = self.missing.shapes[key][0] if some is None else len(some)
+            return self.missing.nan(key, (*x.shape[:-1], width), x.device).to(x.dtype)
+        current = self.current
+        if current is None:
+            with self._weights(x.device) as weights:
+                return self._product(x, key, bias, some, weights)
+        current.before_product()
+        out = self._product(x.to(current.weights.device), key, bias, some, current.weights).to(x.device)
+        if key not in current.totals:
+            current.tick(len(current.totals), self._matrices)
+            current.totals[key] = out.sum(dtype=torch.float32)
         return out
