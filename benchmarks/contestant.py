@@ -22,6 +22,29 @@ def private_bytes():
     return getattr(memory, "private", None) or memory.rss - getattr(memory, "shared", 0)
 
 
+def resident_bytes():
+    """With the pages of mapped files."""
+    return psutil.Process().memory_info().rss
+
+
+def watch_memory(measure=private_bytes):
+    """Gives a function that ends the watch, and returns the most memory that was added."""
+    before = peak = measure()
+    ended = threading.Event()
+
+    def watch():
+        nonlocal peak
+        while not ended.wait(0.02):
+            peak = max(peak, measure())
+
+    def added():
+        ended.set()
+        return max(peak, measure()) - before
+
+    threading.Thread(target=watch, daemon=True).start()
+    return added
+
+
 def disk_reads():
     """A system may drop a file's pages in the middle of a turn that began with them cached."""
     process = psutil.Process()

@@ -10,25 +10,29 @@ import hosted_kinds
 import thin_models as m
 
 REAL_DEPTH = {"z_image": 36, "qwen_image": 28, "ltx2": 48, "wan": 24, "minimax": 50}
+REAL_DEPTH |= {"qwen3vl_8b": 36, "qwen35_9b": 32, "anima": 28}
 _WORDS = ("red", "snow", "light", "tree", "old", "window", "boat", "sky", "blue", "night", "rain", "street", "small")
 _DECODER_CONFIGS = {
     "z_image": "llama.Qwen3_4BConfig",
     "qwen_image": "llama.Qwen25_7BVLI_Config",
     "ltx2": "llama.Gemma3_12B_Config",
     "minimax": "llama.Qwen3VL_32BConfig",
+    "qwen3vl_8b": "llama.Qwen3VL_8BConfig",
+    "qwen35_9b": "qwen35.QWEN35_MODELS.qwen35_9b",
+    "anima": "llama.Qwen3_06BConfig",
 }
 
 
-def full_width(name, depth):
+def full_width(name, depth, quant="", **changes):
     """Vision towers are whole. LTX-2's projection has a column for each block that is there."""
     kind = hosted_kinds.KINDS[name]
-    label = f"full_{name}_{depth}"
+    label = "_".join(["full", name, str(depth), quant, *map(str, changes.values())])
     if name == "wan":
         sizes = {"num_layers": depth, "d_model": 4096, "d_ff": 10240, "num_heads": 64}
         return replace(kind, files=(m.umt5_xxl(label, **sizes),))
-    known_by = {"model.layers.49.self_attn.q_proj.weight": (8192, 5120)} if name == "minimax" else {}
-    sizes = {_DECODER_CONFIGS[name]: {"num_hidden_layers": depth}}
-    files = [replace(kind.files[0], name=label, sizes=sizes, unused=known_by)]
+    known_by = {"model.layers.49.self_attn.q_proj.weight": (8192, 5120)} if name == "minimax" and depth < 50 else {}
+    sizes = {_DECODER_CONFIGS[name]: {"num_hidden_layers": depth, **changes}}
+    files = [replace(kind.files[0], name=label, sizes=sizes, unused=known_by, quant=quant, banded=bool(quant))]
     if name == "ltx2":
         if 34 < depth < 48:
             raise ValueError("Stock takes a Gemma 3 of 35 to 47 blocks for Gemma 4. Choose another depth.")

@@ -17,7 +17,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -29,25 +28,11 @@ import _testbed  # noqa: F401
 import comfy_host
 import hosted_cases
 import hosted_kinds
-from contestant import disk_reads, into_page_cache, private_bytes
+from contestant import disk_reads, into_page_cache, watch_memory
 from kind_parity import LIMIT, error
 from report import short, spread, table
 
 DEPTHS = {"z_image": 36, "qwen_image": 16, "ltx2": 14}
-
-
-def _watch_memory():
-    """Gives a function that returns the most private memory added so far."""
-    before = peak = private_bytes()
-
-    def watch():
-        nonlocal peak
-        while True:
-            peak = max(peak, private_bytes())
-            time.sleep(0.02)
-
-    threading.Thread(target=watch, daemon=True).start()
-    return lambda: max(peak, private_bytes()) - before
 
 
 def _timed(work, *arguments):
@@ -66,7 +51,7 @@ def take_turn(comfy, folder, name, depth, who, prompts, output):
     with hosted_kinds.thin(kind) as names:
         if who == "write":
             return
-        added, read = _watch_memory(), disk_reads()
+        added, read = watch_memory(), disk_reads()
         load, clip = _timed(hosted_kinds.ours if who == "ours" else hosted_kinds.stock, kind, names)
         encodes = [
             _timed(hosted_cases.encode, clip, hosted_cases.prompt(seed, 45), seed if name == "qwen_image" else None)

@@ -13,6 +13,7 @@ _TOWERS = {
     "comfy.text_encoders.qwen_vl.Qwen2VLVisionTransformer",
     "comfy.text_encoders.qwen35.Qwen35VisionModel",
     "comfy.text_encoders.qwen3vl.Qwen3VLVisionModel",
+    "comfy.text_encoders.gemma4.Gemma4VisionEncoder",
     "comfy.clip_model.CLIPVision",
 }
 
