@@ -111,7 +111,7 @@ def time_the_engine(session):
             return cells
 
     session.table("T5-XXL on 77 tokens, median of three", "Format", "File", "Streamed", "Kept on the GPU")
-    for kind in ("F16", "scaled", "Q5_K"):
+    for kind in ("F16", "scaled", "nvfp4", "Q5_K"):
         session.row(kind, lambda kind=kind: timed(kind))
 
 

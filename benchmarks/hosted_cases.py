@@ -10,7 +10,7 @@ import hosted_kinds
 import thin_models as m
 
 REAL_DEPTH = {"z_image": 36, "qwen_image": 28, "ltx2": 48, "wan": 24, "minimax": 50}
-REAL_DEPTH |= {"qwen3vl_8b": 36, "qwen35_9b": 32, "anima": 28}
+REAL_DEPTH |= {"qwen3vl_8b": 36, "qwen35_9b": 32, "anima": 28, "sd3": 24}
 _WORDS = ("red", "snow", "light", "tree", "old", "window", "boat", "sky", "blue", "night", "rain", "street", "small")
 _DECODER_CONFIGS = {
     "z_image": "llama.Qwen3_4BConfig",
@@ -27,6 +27,8 @@ def full_width(name, depth, quant="", **changes):
     """Vision towers are whole. LTX-2's projection has a column for each block that is there."""
     kind = hosted_kinds.KINDS[name]
     label = "_".join(["full", name, str(depth), quant, *map(str, changes.values())])
+    if name == "sd3":  # always whole
+        return replace(kind, files=tuple(replace(f, name=f"full_{f.name}", sizes={}, unused={}) for f in kind.files))
     if name == "wan":
         sizes = {"num_layers": depth, "d_model": 4096, "d_ff": 10240, "num_heads": 64}
         return replace(kind, files=(m.umt5_xxl(label, **sizes),))

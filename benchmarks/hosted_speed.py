@@ -1,14 +1,12 @@
-"""Triptych Load CLIP beside stock's loaders: time and memory on the CPU, on random weights of the real width.
+"""Stock's loaders with the switch on and off: time and memory on the CPU, on random weights of the real size.
 
 COMFY/.venv/bin/python benchmarks/hosted_speed.py COMFY FOLDER [CASE[=DEPTH]...] [--rounds 3]
 
 In each round ours and stock get a process each, one after the other, with the files read into the page cache first.
-Each loads, encodes a first prompt of 45 words, then a new one. Qwen-Image gets a new 384-pixel image each time. A third
-process loads ours again and encodes the first prompt, which stands against stock's load and first prompt. Memory is the
-most private memory that a process added after its imports. Ours must be within 1e-4 of stock.
+Each loads, and encodes a prompt of 45 words. A third process loads ours again and encodes the same prompt. Memory is the
+most that a process added after its imports. Ours must be within 1e-4 of stock.
 
-The default depths are the greatest at which the files and stock's copy of them fit in 24 GB together. Each case writes
-up to 10 GB to FOLDER, and removes them afterwards.
+Each case writes up to 16 GB to FOLDER, and removes them afterwards.
 """
 
 import argparse
@@ -28,11 +26,18 @@ import _testbed  # noqa: F401
 import comfy_host
 import hosted_cases
 import hosted_kinds
-from contestant import disk_reads, into_page_cache, watch_memory
+from contestant import disk_reads, into_page_cache, resident_bytes, watch_memory
 from kind_parity import LIMIT, error
 from report import short, spread, table
 
-DEPTHS = {"z_image": 36, "qwen_image": 16, "ltx2": 14}
+# The four most used files of the official templates, and SD3.
+FORMATS = {
+    "minimax": "nvfp4_awq",
+    "qwen3vl_8b": "int8_convrot",
+    "qwen35_9b": "int8_convrot",
+    "ltx2": "fp4_mixed",
+    "sd3": "",
+}
 
 
 def _timed(work, *arguments):
@@ -41,24 +46,23 @@ def _timed(work, *arguments):
     return time.perf_counter() - began, result
 
 
-def take_turn(comfy, folder, name, depth, who, prompts, output):
+def take_turn(comfy, folder, name, depth, who, output):
     """In a process of its own. `who` is stock, ours, or write."""
     hosted_kinds.start(Path(comfy), Path(folder))
-    comfy_host.add_nodes("nodes_lt_audio")
+    comfy_host.add_nodes("nodes_lt_audio", "nodes_sd3")
     if who == "ours":
         assert comfy_host.import_pack().NODE_CLASS_MAPPINGS  # as a server does when it starts
-    kind = hosted_cases.full_width(name, depth)
+        os.environ["TRIPTYCH_REPLACE_LOADERS"] = "1"
+        sys.modules["triptych.host.hosted.switch"].on_prompt({})
+    kind = hosted_cases.full_width(name, depth, FORMATS[name])
     with hosted_kinds.thin(kind) as names:
         if who == "write":
             return
-        added, read = watch_memory(), disk_reads()
-        load, clip = _timed(hosted_kinds.ours if who == "ours" else hosted_kinds.stock, kind, names)
-        encodes = [
-            _timed(hosted_cases.encode, clip, hosted_cases.prompt(seed, 45), seed if name == "qwen_image" else None)
-            for seed in range(prompts)
-        ]
-        seconds, results = zip(*encodes, strict=True)
-        turn = {"load": load, "encodes": seconds, "added": added(), "read": disk_reads() - read, "results": results}
+        added, resident, read = watch_memory(), watch_memory(resident_bytes), disk_reads()
+        load, clip = _timed(hosted_kinds.stock, kind, names)
+        seconds, result = _timed(hosted_cases.encode, clip, hosted_cases.prompt(0, 45))
+        turn = {"load": load, "encode": seconds, "private": added() / 2**30, "resident": resident() / 2**30}
+        turn |= {"read": disk_reads() - read, "results": result}
         torch.save(turn, output)
 
 
@@ -82,18 +86,18 @@ def _round(case, paths):
         for who in ("ours", "stock"):
             for path in paths:
                 into_page_cache(path)
-            turns[who] = _in_a_process(scratch, **case, who=who, prompts=2)
-        turns["restart"] = _in_a_process(scratch, **case, who="ours", prompts=1)
+            turns[who] = _in_a_process(scratch, **case, who=who)
+        turns["restart"] = _in_a_process(scratch, **case, who="ours")
     expected = turns["stock"]["results"]
-    turns["error"] = max(error(turns["ours"]["results"], expected), error(turns["restart"]["results"], expected[:1]))
+    turns["error"] = max(error(turns["ours"]["results"], expected), error(turns["restart"]["results"], expected))
     return turns
 
 
 def measure(comfy, folder, name, depth, rounds):
     case = {"comfy": str(comfy), "folder": str(folder), "name": name, "depth": depth}
-    paths = hosted_kinds.paths(hosted_cases.full_width(name, depth), folder / "models")
+    paths = hosted_kinds.paths(hosted_cases.full_width(name, depth, FORMATS[name]), folder / "models")
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:
-        _in_a_process(scratch, **case, who="write", prompts=0)
+        _in_a_process(scratch, **case, who="write")
         for path in paths:
             cleanup.callback(path.unlink)
             _flush(path)
@@ -101,23 +105,18 @@ def measure(comfy, folder, name, depth, rounds):
 
 
 def report(name, depth, rounds):
-    def new(who):
-        return [turns[who]["encodes"][1] for turns in rounds]
-
-    def start(who):
-        return [turns[who]["load"] + turns[who]["encodes"][0] for turns in rounds]
-
-    def memory(who):
-        return [turns[who]["added"] / 2**30 for turns in rounds]
+    def figure(who, *names):
+        return [sum(turns[who][name] for name in names) for turns in rounds]
 
     def mib_read(who):
         return max(turns[who]["read"] for turns in rounds) >> 20
 
     figures = {
-        "New prompt, s": (new("stock"), new("ours")),
-        "Load and first prompt, s": (start("stock"), start("ours")),
-        "Load and known prompt, s": (start("stock"), start("restart")),
-        "Added private memory, GiB": (memory("stock"), memory("ours")),
+        "A new prompt, s": (figure("stock", "encode"), figure("ours", "encode")),
+        "Load and a new prompt, s": (figure("stock", "load", "encode"), figure("ours", "load", "encode")),
+        "Load and a known prompt, s": (figure("stock", "load", "encode"), figure("restart", "load", "encode")),
+        "Added private memory, GiB": (figure("stock", "private"), figure("ours", "private")),
+        "The same with mapped pages, GiB": (figure("stock", "resident"), figure("ours", "resident")),
     }
     rows = [
         [label, spread(stock), spread(ours), short(median(stock) / median(ours))]
@@ -133,15 +132,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("comfy", type=Path)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("cases", nargs="*", metavar="CASE[=DEPTH]", help=f"of {', '.join(DEPTHS)}; all by default")
+    parser.add_argument("cases", nargs="*", metavar="CASE[=DEPTH]", help=f"of {', '.join(FORMATS)}; all by default")
     parser.add_argument("--rounds", type=int, choices=range(1, 13), default=3)
     arguments = parser.parse_args()
-    cases = [case.partition("=")[::2] for case in arguments.cases or DEPTHS]
-    if any(name not in DEPTHS or not (depth or "1").isdecimal() for name, depth in cases):
-        parser.error(f"a case is one of {', '.join(DEPTHS)}, with =DEPTH if you wish")
+    cases = [case.partition("=")[::2] for case in arguments.cases or FORMATS]
+    if any(name not in FORMATS or not (depth or "1").isdecimal() for name, depth in cases):
+        parser.error(f"a case is one of {', '.join(FORMATS)}, with =DEPTH if you wish")
     status = 0
     for name, given in cases:
-        depth = int(given or DEPTHS[name])
+        depth = int(given or hosted_cases.REAL_DEPTH[name])
         rounds = measure(arguments.comfy, arguments.folder, name, depth, arguments.rounds)
         report(name, depth, rounds)
         if any(turns["error"] > LIMIT for turns in rounds):

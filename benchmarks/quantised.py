@@ -112,10 +112,10 @@ def generation(options):
             forget()
             added = watch_memory()
             for seed in range(options.rounds):
-                few, many = (timed(generate, clip, ids_of(seed + length, 20), length)[0] for length in (4, 28))
-                ours.append(24 / (many - few))
+                few, many = (timed(generate, clip, ids_of(seed + 10 * length, 2), length)[0] for length in (2, 18))
+                ours.append(16 / (many - few))
                 if options.llama_cpp and format == "int8_convrot":
-                    out = llama_cpp(options.llama_cpp, "llama-bench", gguf, "-p", 0, "-n", 24, "-r", 1, "-o", "json")
+                    out = llama_cpp(options.llama_cpp, "llama-bench", gguf, "-p", 0, "-n", 16, "-r", 1, "-o", "json")
                     peers.append(json.loads(out)[0]["avg_ts"])
             against = [spread(peers), spread(ratios(ours, peers))] if peers else ["", ""]
             rows.append([format or "bf16", spread(ours), *against, short(added() / GIB, 2)])

@@ -21,7 +21,7 @@ _SIZES = {
     "T5-XXL": {**_SMALL, "width": 512, "inner": 256, "heads": 4},
     "Qwen3-4B": {**_SMALL, "inner": 512, "kv_inner": 256},
 }
-_T5_FORMATS = ("F32", "BF16", "F8_E4M3", "F8_E5M2", "scaled", "Q8_0", "Q5_K")
+_T5_FORMATS = ("F32", "BF16", "F8_E4M3", "F8_E5M2", "scaled", "nvfp4", "Q8_0", "Q5_K")
 
 
 class Unavailable(Exception):

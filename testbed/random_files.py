@@ -81,6 +81,23 @@ def _constant(name, tensor, dtype):
     return PendingTensor(name, dtype, tuple(tensor.shape), len(data), lambda: [data])
 
 
+def _nvfp4(stem, shape, deviation, seed):
+    """Any bytes are codes, whose levels deviate by about 3. The blocks' scales lie from 1 to 2."""
+    seeded, (rows, columns) = torch.Generator().manual_seed(0), shape
+    tensors = [
+        _constant(f"{stem}weight_scale_2", torch.tensor(deviation / 4.4), "F32"),
+        _constant(f"{stem}comfy_quant", torch.tensor(list(b'{"format": "nvfp4"} '), dtype=torch.uint8), "U8"),
+    ]
+    for name, dtype, width, span in (
+        ("", "U8", columns // 2, (0, 256)),
+        ("_scale", "F8_E4M3", columns // 16, (56, 64)),
+    ):
+        pool = torch.randint(*span, (65521,), generator=seeded, dtype=torch.uint8).numpy().tobytes()
+        pieces = partial(_cycled, pool, 1, rows * width, seed)
+        tensors.append(PendingTensor(f"{stem}weight{name}", dtype, (rows, width), rows * width, pieces))
+    return tensors
+
+
 def pending_tensors(model, name, key, kind, seed):
     shape, (mean, deviation) = model.shape(name), _spread(model, name)
     seed = zlib.crc32(f"{name}{seed}".encode())
@@ -89,19 +106,21 @@ def pending_tensors(model, name, key, kind, seed):
         pool, item, elements = _blocks(kind, deviation)
         size = prod(shape) // elements * item
         return [PendingTensor(key, kind, shape, size, partial(_cycled, pool, item, size, seed))]
+    if kind == "nvfp4" and matrix and not (shape[0] % 128 or shape[1] % 64):
+        return _nvfp4(key.removesuffix("weight"), shape, deviation, seed)
     scales = []
     if kind == "scaled" and matrix:
         scale = deviation / 80 * (1 + seed % 8 / 16)
         scales = [_constant(key.removesuffix("weight") + "scale_weight", torch.tensor(scale), "F32")]
         kind, deviation = "F8_E4M3", 80.0
-    kind = {"scaled": "F16", "Q8_0": "F32", "Q5_K": "F32"}.get(kind, kind)
+    kind = {"scaled": "F16", "nvfp4": "F16", "Q8_0": "F32", "Q5_K": "F32"}.get(kind, kind)
     item = DTYPES[kind].itemsize
     pieces = partial(_cycled, normal_bytes(_POOL, mean, deviation, DTYPES[kind]), item, prod(shape) * item, seed)
     return [PendingTensor(key, kind, shape, prod(shape) * item, pieces), *scales]
 
 
 def write(path, model, kind="F16", seed=0):
-    """`kind` is a safetensors dtype, `scaled` (fp8), Q8_0 or Q5_K. UMT5 gets T5's vocabulary in place of its own."""
+    """`kind` is a safetensors dtype, `scaled` (fp8), nvfp4, Q8_0 or Q5_K. UMT5 gets T5's vocabulary."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     container = path.suffix[1:]

@@ -136,7 +136,7 @@ def mapped_bytes(path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps files")
 def test_a_files_pages_do_not_pile_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(mapping, "_MOST_MAPPED", 4 << 20)
+    monkeypatch.setattr(mapping, "_MOST_MAPPED", 8 << 20)
     save_file({f"{n}.weight": torch.ones(1024, 1024) for n in range(24)}, path := tmp_path / "a.safetensors")
     source, sizes = WeightSet.of(*open_bundles(path)), []
     with source.files() as files:
@@ -144,13 +144,15 @@ def test_a_files_pages_do_not_pile_up(tmp_path, monkeypatch):
         for name in source.weights:
             assert weights.matmul(torch.ones(1, 1024), name).sum() == 1 << 20
             sizes.append(mapped_bytes(path))
-    assert 0 < max(sizes) <= 32 << 20  # of 96
+    assert 0 < max(sizes) <= 40 << 20  # of 96
 
 
 @pytest.mark.parametrize("mapped", [True, False])
 def test_a_read_that_fails_is_an_error(source, monkeypatch, mapped):
     def unplug(index):
-        monkeypatch.setattr(mapping._Mapping, "advise", lambda *_: False)
+        monkeypatch.setattr(mapping, "_MOST_MAPPED", 0)
+        for method in ("in_cache", "advise"):
+            monkeypatch.setattr(mapping._Mapping, method, lambda *_: False)
         monkeypatch.setattr(mapping.Files, "_buffer", lambda *_: SimpleNamespace(data=b"x"))
         monkeypatch.setattr(mapping.Files, "_opened", lambda files, path: (unplugged, files._open[path][1]))
 

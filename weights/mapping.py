@@ -24,6 +24,7 @@ from .identity import Stamp, opened
 
 _POPULATE_READ = 22  # of madvise, since Linux 5.14
 _MOST_MAPPED = 256 << 20  # bytes that were read and are still in the process; they stay in the system's cache
+_STRETCH = 8 << 20  # bytes of a mapping that the system is asked about at once
 _SMALLEST_REUSED, _MOST_SPARE = 1 << 18, 4  # bytes of a buffer that is worth keeping, and how many are
 
 # Touching a mapping whose file was shortened, or cannot be read, kills the process. On Linux a read lease makes a
@@ -61,13 +62,15 @@ def _libc() -> Any:
     return ctypes.CDLL(None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Mapping:
     data: torch.Tensor
 
     def _pages(self, offset: int, size: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
         start = offset - offset % mmap.PAGESIZE
-        return ctypes.c_void_p(self.data.data_ptr() + start), ctypes.c_size_t(offset + size - start)
+        return ctypes.c_void_p(self.data.data_ptr() + start), ctypes.c_size_t(
+            min(offset + size, len(self.data)) - start
+        )
 
     def in_cache(self, offset: int, size: int) -> bool:
         address, length = self._pages(offset, size)
@@ -104,8 +107,7 @@ class Files:
         self._opening = threading.Lock()
         self._cleanup, self._first_cleanup = ExitStack(), ExitStack()
         self.keeps_pages = False  # for a pass that reads everything again and again
-        self._touched: list[tuple[_Mapping, int, int]] = []
-        self._touched_bytes = 0
+        self._touched: dict[tuple[_Mapping, int], bool] = {}  # for each stretch, whether it was in the cache
         self._spare: deque[Any] = deque(maxlen=_MOST_SPARE)
 
     def __enter__(self) -> "Files":
@@ -155,15 +157,17 @@ class Files:
             file.read(size)
 
     def _from_mapping(self, path: Path, mapping: _Mapping, offset: int, size: int) -> torch.Tensor:
-        if self._touched_bytes > _MOST_MAPPED:
-            for earlier, start, length in self._touched:
-                earlier.advise(start, length, mmap.MADV_DONTNEED)
-            self._touched, self._touched_bytes = [], 0
-        if size and not mapping.advise(offset, size, _POPULATE_READ):
+        if len(self._touched) * _STRETCH > _MOST_MAPPED and not self.keeps_pages:
+            for earlier, start in self._touched:
+                earlier.advise(start, _STRETCH, mmap.MADV_DONTNEED)
+            self._touched.clear()
+        is_in_cache = True
+        for start in range(offset - offset % _STRETCH, offset + size, _STRETCH):
+            if (mapping, start) not in self._touched:
+                self._touched[mapping, start] = mapping.in_cache(start, _STRETCH)
+            is_in_cache = is_in_cache and self._touched[mapping, start]
+        if not is_in_cache and not mapping.advise(offset, size, _POPULATE_READ):
             raise _unreadable(path, "an input/output error")
-        if not self.keeps_pages:
-            self._touched.append((mapping, offset, size))
-            self._touched_bytes += size
         return mapping.data[offset : offset + size]
 
     def _buffer(self, size: int) -> Any:

@@ -1,6 +1,7 @@
 """Where a tensor lies in a file, and how its rows are fetched, still in their stored form."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 from pathlib import Path
 
@@ -38,7 +39,7 @@ class TensorRef:
     strides: tuple[int, ...] | None = None  # only where a pickle's tensor is not contiguous
     loaded: torch.Tensor | None = field(default=None, compare=False)  # its bytes, where the file cannot be mapped
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(size for _, size in self.extents)
 

@@ -36,7 +36,7 @@ class Weight:
         """How many rows it has. A vector and a scalar are one."""
         return prod(self.shape[:-1])
 
-    @property
+    @cached_property
     def row_length(self) -> int:
         return self.shape[-1] if self.shape else 1
 

@@ -22,13 +22,17 @@ class Scratch:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._buffers: dict[tuple[str, torch.dtype], torch.Tensor] = {}
+        self._last: dict[tuple[str, torch.dtype], torch.Tensor] = {}  # the next tile mostly has the same shape
 
     def get(self, name: str, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        if (last := self._last.get((name, dtype))) is not None and last.shape == shape:
+            return last
         size = prod(shape)
         buffer = self._buffers.get((name, dtype))
         if buffer is None or len(buffer) < size:
             buffer = self._buffers[name, dtype] = torch.empty(size, dtype=dtype, device=self.device)
-        return buffer[:size].view(shape)
+        last = self._last[name, dtype] = buffer[:size].view(shape)
+        return last
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Tile:
     scales: tuple[torch.Tensor, ...] = ()  # a matrix has one row for each of them; a vector serves them all
 
     def __len__(self) -> int:
-        return len(self.values)
+        return self.values.shape[0]
 
     def __getitem__(self, rows: slice | list[int]) -> "Tile":
         return Tile(self.values[rows], tuple(scale[rows] if scale.ndim > 1 else scale for scale in self.scales))

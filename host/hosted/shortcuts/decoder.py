@@ -3,6 +3,7 @@
 import copy
 import inspect
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -92,6 +93,8 @@ def forward(needs: Needs, decoder: Any, *args: Any, **kwargs: Any) -> Any:
 def _tiny_like(decoder: Any) -> Any:
     config = copy.copy(decoder.config)
     vars(config).update(_TINY, **{name: size for name, size in _TINY_WHERE_SET.items() if getattr(config, name, 0)})
+    if hasattr(config, "layer_types"):
+        config.layer_types = list(islice(cycle(config.layer_types), config.num_hidden_layers))
     return with_random_weights(type(decoder)(config, device="cpu", dtype=torch.float32, ops=TinyOperations))
 
 
