@@ -3,8 +3,8 @@
 COMFY/.venv/bin/python benchmarks/hosted_speed.py COMFY FOLDER [CASE[=DEPTH]...] [--rounds 3]
 
 In each round ours and stock get a process each, one after the other, with the files read into the page cache first.
-Each loads, and encodes a prompt of 45 words. A third process loads ours again and encodes the same prompt. Memory is the
-most that a process added after its imports. Ours must be within 1e-4 of stock.
+Each loads, and encodes a prompt of 45 words. A third process loads ours again and encodes the same prompt. Memory is
+the most that a process added after its imports. Ours must be within 1e-4 of stock.
 
 Each case writes up to 16 GB to FOLDER, and removes them afterwards.
 """

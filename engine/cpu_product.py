@@ -51,7 +51,7 @@ def _is_amd() -> bool:
 
 def _prefers_onednn(rows: int) -> bool:
     suits = rows == 1 or (rows > FEW_ROWS and _has_avx512())
-    return suits and _is_amd() and torch.backends.mkldnn.enabled and _onednn_works()
+    return suits and _is_amd() and bool(torch.backends.mkldnn.enabled) and _onednn_works()
 
 
 def tile_elements(rows: int, weight_rows: int, row_length: int) -> int:

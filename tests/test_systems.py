@@ -17,6 +17,7 @@ from triptych.conditioning.pipeline import Overrides
 from triptych.conditioning.prompts import Controls
 from triptych.engine.runtime import Runtime
 from triptych.model_management import CPU
+from triptych.walking import walk
 
 has_ctime = pytest.mark.skipif(os.name == "nt", reason="Windows has no time of the last change")
 
@@ -69,3 +70,16 @@ def test_windows_does_not_expand_arguments(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(sys.modules[typer.core.__name__], "os", as_on_windows)
     status, _, err = run_cli(capsys, "inspect", "$FOX.safetensors")
     assert status == 1 and "$FOX.safetensors is not there" in err
+
+
+def test_a_drive_on_which_windows_follows_no_links_is_still_listed(tmp_path, monkeypatch):
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner/clip.safetensors").touch()
+
+    def refuse(path, strict=False):
+        raise OSError(22, "The volume does not contain a recognized file system")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(type(tmp_path), "resolve", refuse)
+        found = [(folder, files) for folder, _, files in walk(tmp_path)]
+    assert found == [(tmp_path, []), (tmp_path / "inner", ["clip.safetensors"])]

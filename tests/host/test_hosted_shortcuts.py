@@ -134,3 +134,23 @@ def test_generation_reuses_a_known_image(new_comfy, name, second):
         share(kind, clips, "what is this", "generate image", length=1)
         assert share(kind, clips, second, "generate image", length=2) < 0.6
         assert share(kind, clips, second, "generate image", seed=2, length=1) > 0.6  # another image
+
+
+@pytest.mark.parametrize("name", ["z_image", "qwen35_2b"])
+def test_a_long_prompt_never_holds_the_scores_of_all_its_pairs(new_comfy, name):
+    class Scores(TorchFunctionMode):
+        tallest = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.softmax:
+                self.tallest = max(self.tallest, args[0].shape[-2])
+            return function(*args, **(kwargs or {}))
+
+    with hosted.pair(name) as clips:
+        kind, results, seen = warmed(name, clips), [], []
+        for clip in clips:
+            with Scores() as scores:
+                results.append(hosted_kinds.use(kind, clip, "text", " ".join([PROMPT] * 25)))
+            seen.append(scores.tallest)
+    assert error(*results) <= LIMIT
+    assert seen[0] == 256 and seen[1] > 512

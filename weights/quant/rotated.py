@@ -26,7 +26,7 @@ def _hadamard(size: int, device: torch.device) -> torch.Tensor:
     matrix = four
     while len(matrix) < size:
         matrix = torch.kron(matrix, four)
-    return (matrix / size**0.5).to(device)
+    return (matrix / size**0.5).to(device, non_blocking=True)
 
 
 @dataclass(frozen=True)

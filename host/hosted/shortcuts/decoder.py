@@ -10,7 +10,7 @@ import torch
 
 from ....engine.cache import CACHE
 from ....errors import TriptychError
-from . import continuing, skipping
+from . import attention, continuing, skipping
 from .agreement import TinyOperations, agrees, same, with_random_weights
 from .known_rows import Prompt
 
@@ -36,6 +36,7 @@ class Needs:
     scope: str  # a key for the model as it is now
     last: bool  # whether the last block's output is used, or only the intermediate ones
     first_position: int = 0  # where leading padding was left out
+    attended_at_once: int = 256  # rows
 
 
 def _way_of(decoder: Any) -> Any:
@@ -83,11 +84,12 @@ def forward(needs: Needs, decoder: Any, *args: Any, **kwargs: Any) -> Any:
     if given.get("position_ids") is None:
         given["position_ids"] = torch.arange(embeds.shape[1], device=embeds.device)[None] + needs.first_position
     decoder = decoder if caches else _shallower(decoder, needs, given)
-    if needs.first_position or not _may_reuse_rows(decoder, given):  # there, every position moves with the length
-        return plain(decoder, **given)
-    outputs = (len(decoder.layers), given.get("intermediate_output"), given.get("final_layer_norm_intermediate"))
-    prompt = Prompt((needs.scope, embeds.device.type, repr(outputs)), {**given, "config": decoder.config})
-    return _way_of(decoder).forward(decoder, prompt, given)
+    with attention.in_slices(decoder, embeds.shape[1], needs.attended_at_once):
+        if needs.first_position or not _may_reuse_rows(decoder, given):  # there, every position moves with the length
+            return plain(decoder, **given)
+        outputs = (len(decoder.layers), given.get("intermediate_output"), given.get("final_layer_norm_intermediate"))
+        prompt = Prompt((needs.scope, embeds.device.type, repr(outputs)), {**given, "config": decoder.config})
+        return _way_of(decoder).forward(decoder, prompt, given)
 
 
 def _tiny_like(decoder: Any) -> Any:
@@ -112,7 +114,7 @@ def _check(decoder: Any) -> bool:
         given = {"intermediate_output": taps, "final_layer_norm_intermediate": False, **({} if skipped else image)}
         seen = mask * (torch.arange(9) >= skipped)
         expected = plain(tiny, None, seen, embeds.clone(), **given)
-        needs = Needs(scope, taps is None, skipped)
+        needs = Needs(scope, taps is None, skipped, attended_at_once=4)
         short = forward(needs, tiny, None, seen[:, skipped:], embeds[:, skipped:].clone(), **given)
         used = 0 if taps is None else 1
         return same(short[used], expected[used][..., skipped:, :])
