@@ -16,6 +16,11 @@ class PromptError(FinalError):
     """The fault lies in one prompt, so others can still be encoded."""
 
 
+def is_interrupt(error: BaseException) -> bool:
+    """Whether the user has cancelled the run. Older versions of ComfyUI say so with an ordinary Exception."""
+    return isinstance(error, KeyboardInterrupt) or type(error).__name__ == "InterruptProcessingException"
+
+
 def first_few(items: Iterable[str], limit: int = 3) -> str:
     items = list(items)
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""

@@ -26,6 +26,7 @@ GIB = 1 << 30
 LIMITS = (8, 16)  # GiB of VRAM
 CONTESTANTS = ("stock", "one loader each", "Load CLIP")
 ANIMALS = ("fox", "owl", "hare", "lynx")  # the first is the first run, and each other one an edit
+QUEUED = ("wolf", "bear", "deer", "otter", "seal", "crow", "swan", "goat")
 PROMPT = "a photo of a (red:{weight}) {animal} asleep in fresh snow, soft morning light, shallow depth of field"
 
 
@@ -131,18 +132,19 @@ def time_in_comfy(session, comfy):
             gpu_comfy.serving(comfy, base, ["--cpu"] if small else [], session.deadline) as server,
         ):
 
-            def run(animal, weight):
+            def graph(animal, weight):
                 prompt = PROMPT.format(animal=animal, weight=weight)
-                return server.run(gpu_comfy.graph(who, list(models), prompt, 64 if small else 1024))
+                return gpu_comfy.graph(who, list(models), prompt, 64 if small else 1024)
 
-            first, *edits = [run(animal, 1.2)[0] for animal in ANIMALS]
-            reweighted, path = run(ANIMALS[-1], 1.3)
+            first, *edits = [server.run(graph(animal, 1.2))[0] for animal in ANIMALS]
+            reweighted, path = server.run(graph(ANIMALS[-1], 1.3))
+            queued = [seconds for seconds, _ in server.run_queued([graph(animal, 1.2) for animal in QUEUED])]
             latent, log = load_file(path)["latent_tensor"].clone(), server.log()
         if who == "stock":
             stocks_latents[limit] = latent
         stocks = stocks_latents.get(limit)
         return [
-            *(f"{seconds:.2f} s" for seconds in (first, statistics.median(edits), reweighted)),
+            *(f"{seconds:.2f} s" for seconds in (first, statistics.median(edits), reweighted, statistics.mean(queued))),
             "" if who == "stock" or stocks is None else f"{(latent - stocks).norm() / stocks.norm():.0e}",
             "on" if "DynamicVRAM support detected and enabled" in log else "off",
             "; ".join(dict.fromkeys(line.split("Triptych: ")[1] for line in log.splitlines() if "Triptych: " in line)),
@@ -151,7 +153,7 @@ def time_in_comfy(session, comfy):
     session.table(
         f"From a prompt edit to the end of the first sampler step, in ComfyUI {comfy_host.version(comfy)}, "
         f"with {', '.join(models.values())} in fp16 and a diffusion model of {stand_in.stat().st_size / GIB:.1f} GiB",
-        *("VRAM, loader", "First run", "A word edited, median of three", "A weight edited"),
+        *("VRAM, loader", "First run", "A word edited, median of three", "A weight edited", "Each of eight queued"),
         *("Latent's difference from stock's", "Dynamic VRAM", "Notices"),
     )
     for limit in LIMITS[:1] if small else LIMITS:

@@ -126,7 +126,14 @@ class Server:
 
     def run(self, nodes):
         """The seconds that the run took by ComfyUI's own clock, and the file of its latent."""
-        run = self.ask("/prompt", {"prompt": nodes})["prompt_id"]
+        return self.run_queued([nodes])[0]
+
+    def run_queued(self, graphs):
+        """`run` for graphs that are all queued at once."""
+        runs = [self.ask("/prompt", {"prompt": nodes})["prompt_id"] for nodes in graphs]
+        return [self._result(run) for run in runs]
+
+    def _result(self, run):
         entry = self.wait_for(f"/history/{run}")[run]
         events = dict(entry["status"]["messages"])
         if "execution_success" not in events:
@@ -136,8 +143,8 @@ class Server:
 
 
 @contextmanager
-def serving(comfy, base, flags, deadline):
-    """With an empty cache. The page is not served, so ComfyUI's largest packages need not be installed."""
+def serving(comfy, base, flags, deadline, page=False):
+    """With an empty cache. Without the page, ComfyUI's largest packages need not be installed."""
     pack = base / "custom_nodes/triptych"
     if not pack.exists():
         shutil.copytree(comfy_host.ROOT, pack, ignore=shutil.ignore_patterns(".*", "tests", "docs", "shared"))
@@ -148,7 +155,7 @@ def serving(comfy, base, flags, deadline):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [comfy_host.python_of(comfy), comfy / "main.py", "--disable-api-nodes", *flags]
-    command += ["--listen", "127.0.0.1", "--port", str(port), "--front-end-root", base / "page"]
+    command += ["--listen", "127.0.0.1", "--port", str(port), *([] if page else ["--front-end-root", base / "page"])]
     command += ["--base-directory", base, "--user-directory", base / "user"]
     command += ["--database-url", f"sqlite:///{base / 'comfy.db'}"]
     environment = {**os.environ, "TRIPTYCH_CACHE_DIR": str(base / "cache"), "TRIPTYCH_REPLACE_LOADERS": "0"}

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 
 from ..configs.recipes import Recipe, Slot
 from ..encoders.encoder import Encoder, Source
+from ..engine.joint.queued import Missed
 from ..engine.runtime import Runtime
 from ..errors import PromptError, TriptychError, check_choice
 from ..model_management import dtype_name, release_freed_memory
@@ -245,11 +247,14 @@ class Pipeline:
             return
         if absent := [key for key in self.encoders if key not in batch[0]]:
             raise TriptychError(f"This node gave no tokens for {absent[0]}, so it does not suit {self.recipe.name}.")
+        done = {}
         with gathering() as shared:
-            done = {
-                slot.key: self._slot_outputs(slot, [t.get(slot.key, []) for t in batch], controls, runtime, overrides)
-                for slot in self.recipe.slots
-            }
+            for slot in self.recipe.slots:
+                with suppress(Missed):  # so that every encoder's pass is noted
+                    prompts = [tokens.get(slot.key, []) for tokens in batch]
+                    done[slot.key] = self._slot_outputs(slot, prompts, controls, runtime, overrides)
+        if len(done) < len(self.recipe.slots):
+            raise Missed
         used = [key for key, bound in self.encoders.items() if controls.strengths.get(bound.slot.part, 1.0)]
         for index, tokens in enumerate(batch):
             result: Conditioning | PromptError

@@ -8,6 +8,7 @@ import torch
 from ..encoders.batch import Job, Outputs, OutputSpec
 from ..engine.cache import CACHE
 from ..engine.hashing import digest
+from ..engine.joint.queued import Missed, noted_passes
 from ..engine.runtime import Runtime
 from ..model_management import Numerics
 from .bound import BoundEncoder
@@ -101,7 +102,11 @@ def raw_outputs(bound: BoundEncoder, jobs: list[Job], spec: OutputSpec, runtime:
                 if name not in known and name not in wanted:
                     wanted[name] = replace(job, past=past)
                 past = known[name].get("past") if name in known else wanted[name]
-        outputs, used = encoder.run(list(wanted.values()), spec, device, numerics, runtime, patches)
+        same_weights = repr((patched, numerics, device)) if cached else None
+        if (noted := noted_passes()) is not None:
+            noted += [encoder.queued_pass(wanted, spec, same_weights, device)] if same_weights else []
+            raise Missed
+        outputs, used = encoder.run(list(wanted.values()), spec, device, numerics, runtime, patches, same_weights)
         return dict(zip(wanted, outputs, strict=True)), used == device
 
     names = dict.fromkeys(name for pair in keys for name in pair if name)

@@ -11,9 +11,12 @@ import torch
 
 from ..configs.known_models import model_name
 from ..configs.recipes import PARTS
+from ..engine.joint.queued import QueuedPass
 from ..engine.linear import Patches, Weights
+from ..engine.placement import matrix_elements
 from ..engine.runner import Runner
 from ..engine.runtime import Runtime
+from ..engine.values import own_copy
 from ..errors import TriptychError, check_choice, missing_package
 from ..model_management import PRECISIONS, Numerics, negotiate, pick_device
 from ..notices import notify
@@ -167,6 +170,7 @@ class Encoder:
         numerics: Numerics,
         runtime: Runtime,
         patches: Patches | None = None,
+        setting: str | None = None,
     ) -> tuple[list[Outputs], torch.device]:
         """One pass over the weights. The outputs are on the CPU; the device is the one that made them."""
         for job in jobs:
@@ -176,7 +180,20 @@ class Encoder:
             return forward(self.architecture, weights, jobs, spec, self.steering, runtime.tick)
 
         rows = sum(len(job.tokens) for job in jobs)
-        return self.runner.run(one_pass, device, numerics, runtime.memory, rows, patches, bool(self.steering))
+        return self.runner.run(one_pass, device, numerics, runtime, rows, patches, bool(self.steering), setting)
+
+    def queued_pass(self, jobs: dict[str, Job], spec: OutputSpec, setting: str, device: torch.device) -> QueuedPass:
+        """What `run` would do for these jobs, by their keys, as a pass that can go along with another."""
+        for job in jobs.values():
+            self._check(job)
+
+        def run(weights: Weights) -> dict[str, Outputs]:
+            outputs = forward(self.architecture, weights, list(jobs.values()), spec, self.steering, Runtime().tick)
+            self.runner.check_finite(weights.watched, outputs, altered=False)
+            return dict(zip(jobs, own_copy(outputs), strict=True))
+
+        rows, elements = sum(len(job.tokens) for job in jobs.values()), matrix_elements(self.runner.source)
+        return QueuedPass(self.runner, setting, frozenset(jobs), run, rows, elements, device)
 
 
 def locate(source: Source, subfolder: str | None = None, part: str | None = None) -> Path:

@@ -7,7 +7,8 @@ import re
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from .shelf import Shelf
 
 Entries = dict[str, Any]
 ROWS_CAP = 512 << 20
+PROMISED_CAP = 1 << 30
+_promised_to: ContextVar[str | None] = ContextVar("triptych_promised_to", default=None)
 _CODE = ("conditioning", "configs", "encoders", "engine", "host", "sliders", "tokenizers", "weights")
 _ENTRY = re.compile(r"[0-9a-f]{64}\.entry")
 _ABANDONED_AFTER = 600  # seconds, for what a killed writer left
@@ -144,6 +147,7 @@ class Cache:
     def __init__(self) -> None:
         self._results = Shelf(ram_cap)
         self.rows = Shelf(lambda: ROWS_CAP)  # recent prompts' keys and values, which never go to disk
+        self._promised = Shelf(lambda: PROMISED_CAP)  # results for queued jobs, each with its job
         self._lock = threading.Lock()
         self._private: set[Path] = set()
         self._unwritable: set[Path] = set()
@@ -153,12 +157,35 @@ class Cache:
         """Empty all that is kept in RAM."""
         self._results.clear()
         self.rows.clear()
+        self._promised.clear()
+
+    @contextmanager
+    def promising(self, job: str) -> Iterator[None]:
+        """What is put inside stays in RAM, whatever the other caps are, until `keep_promises` leaves out this job."""
+        token = _promised_to.set(job)
+        try:
+            yield
+        finally:
+            _promised_to.reset(token)
+
+    def keep_promises(self, jobs: Collection[str]) -> None:
+        """Let go of what was kept for any other job."""
+        for key, (job, _) in self._promised.items():
+            if job not in jobs:
+                self._promised.remove(key)
+
+    @property
+    def has_room_for_promises(self) -> bool:
+        return self._promised.size < PROMISED_CAP // 2
 
     def _remember(self, key: str, value: Any) -> None:
         """The value becomes the cache's own."""
         from .values import tensors_in
 
-        self._results.put(key, value, sum(tensor.nbytes for tensor in tensors_in(value)) or 1)
+        size, job = sum(tensor.nbytes for tensor in tensors_in(value)) or 1, _promised_to.get()
+        self._results.put(key, value, size)
+        if job is not None and self._promised.size + size <= PROMISED_CAP:  # earlier jobs come first
+            self._promised.put(key, (job, value), size)
 
     def _read(self, key: str, path: Path) -> Any:
         from .values import from_bytes
@@ -179,6 +206,8 @@ class Cache:
         from .values import own_copy
 
         value = self._results.get(key)
+        if value is None and (promised := self._promised.get(key)) is not None:
+            value = promised[1]
         if (place := folder()) is not None:
             if value is None:
                 value = self._read(key, _path_of(key, place))

@@ -1,9 +1,9 @@
 """The one place where a weight is fetched, decoded, patched and cast, and the layers built on that."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import prod
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 
@@ -17,6 +17,7 @@ from . import cpu_product
 from .read_ahead import ReadAhead
 from .transfer import Feed
 
+Result = TypeVar("Result")
 DEVICE_TILE = 1 << 24  # elements
 _WRITE_TO_OUT = ("cuda", "xpu", "meta")  # the meta device stands in for those where kernels are counted
 _UNPACKED_TILE, _TABLE_TILE = 1 << 23, 1 << 21  # elements
@@ -54,6 +55,7 @@ class Weights:
         self._scratch = Scratch(self.device)
         self._host_scratch = self._scratch if self.device == CPU else Scratch(CPU)
         self.watched: dict[str, torch.Tensor] = {}
+        self.kept: dict[object, torch.Tensor] = {}  # the callers' own, such as norms while text is generated
 
     def watch(self, stage: str, total: torch.Tensor) -> None:
         """Give the runner a number that is finite if this stage is. It is read after the pass, so nothing waits."""
@@ -109,7 +111,7 @@ class Weights:
     def keep_for_reuse(self, room: int) -> None:
         """Expect every weight to be used again and again: keep stored ones on the device, up to this many bytes."""
         self._files.keeps_pages = True
-        self._feed.room = 0 if self.device == CPU else room
+        self._feed.room = 0 if self.device == CPU else max(room, self._feed.room)
 
     def _decode(self, name: str, tile: Tile, out: torch.Tensor, scratch: Scratch) -> torch.Tensor:
         """`Weight.decode`, also for a tile that `_tiles` has already decoded."""
@@ -197,6 +199,10 @@ class Weights:
             columns[:, rows:] = 0
         out = self._product(name, columns, some, patched)[:, :rows].T
         return out.reshape(*x.shape[:-1], out.shape[1])
+
+    def with_whole(self, name: str, rows: int, use: Callable[[Callable[[], torch.Tensor]], Result]) -> Result:
+        """A product of this many rows that is the caller's own. `use` gets a function that fetches the whole weight."""
+        return use(partial(self.tensor, name))
 
     def input_scale(self, name: str) -> torch.Tensor | None:
         """The factors by which the layer's input is multiplied before any LoRA sees it, if it has such."""

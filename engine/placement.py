@@ -19,6 +19,7 @@ from .transfer import LANES, Feed, Resident, feed_for
 
 Result = TypeVar("Result")
 _RESERVE = 1 << 30  # left free for the user's other work
+_VOCABULARY = 1 << 16  # rows
 _PATCHING = 3 * 4  # bytes for each element: the weight, the change to it and their sum, in float32
 
 # Handles own their residents, so the last handle of a file takes its weights off the device with it.
@@ -65,8 +66,15 @@ def resident_size(source: WeightSet) -> int:
 
 
 def largest_matrix(source: WeightSet) -> tuple[int, int]:
+    """Of those that every row goes through. One with a row for each token of a vocabulary serves only the last."""
     shapes = [(w.row_count, w.row_length) for name, w in source.weights.items() if name not in source.tables]
-    return max(shapes, key=prod, default=(0, 0))
+    return max((shape for shape in shapes if shape[0] < _VOCABULARY), key=prod, default=(0, 0))
+
+
+def matrix_elements(source: WeightSet, prefix: str = "") -> int:
+    """How many weights a pass over this part of the model multiplies by, at most."""
+    shapes = [w.shape for name, w in source.weights.items() if name.startswith(prefix) and name not in source.tables]
+    return sum(prod(shape) for shape in shapes if len(shape) == 2)
 
 
 def working_set(matrix: tuple[int, int], rows: int, patched: bool) -> int:

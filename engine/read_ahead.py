@@ -60,6 +60,8 @@ class ReadAhead:
         if stored.size < SMALL or stored.loaded is not None or name in self._source.tables:
             self._used.setdefault(name)
             return
+        if name == next(reversed(self._used), None):  # a product that is made twice is no new sweep
+            return
         if self._thread is None:
             self._start()
         with self._changed:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import comfy.sd
@@ -10,6 +11,8 @@ import comfy.utils
 import torch
 from comfy.model_patcher import ModelPatcher
 
+from ..engine.joint.queued import Missed
+from .ahead import encoding as ahead
 from .lazy import LazyTensor
 from .loras import note_lora
 from .patches import PatchLists, with_own_tensors
@@ -144,6 +147,20 @@ class BindingCLIP(comfy.sd.CLIP):
         """Bind this clone. Stock asks for GPU memory here, before any cache is consulted."""
         self.patcher.bind()
         return self.patcher
+
+    def encode_from_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        return ahead.make(self, partial(super().encode_from_tokens, *args, **kwargs))
+
+    def encode_from_tokens_scheduled(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return ahead.make(self, partial(super().encode_from_tokens_scheduled, *args, **kwargs))
+        except Missed:
+            if not ahead.is_looking():
+                raise
+            return [[torch.zeros(1, 1, 1), {}]]  # a queued node's result is never used, and it may have a second prompt
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        return ahead.make(self, partial(super().generate, *args, **kwargs))
 
     def add_patches(self, patches: Any, strength_patch: float = 1.0, *args: Any, **kwargs: Any) -> Any:
         accepted = super().add_patches(patches, strength_patch, *args, **kwargs)

@@ -9,8 +9,10 @@ from ..conditioning.result import Conditioning
 from ..encoders.encoder import Encoder
 from . import fitting, folders, messages
 from .actions import Shown, as_text, shown, template_text
+from .ahead.upcoming import note_loaded
 from .hosted import any_clip
 from .native.clip import TriptychCLIP, new_clip
+from .native.skeleton import listener
 
 
 def combine(
@@ -36,16 +38,17 @@ def combine(
     )
     names = ", ".join(bound.encoder.name for bound in combined.encoders.values())
     notices = [] if connected else ["No encoder is connected, so no prompt is read. Connect a Triptych loader."]
-    return shown([f"{target}: {names or 'no encoder'}"], new_clip(combined), notices=notices)
+    note_loaded(clip := new_clip(combined))
+    return shown([f"{target}: {names or 'no encoder'}"], clip, notices=notices)
 
 
 def _encode_native(clip: TriptychCLIP, text: str, controls: Controls) -> tuple[Any, list[str], list[str]]:
     results: list[Conditioning] = []
-    clip.cond_stage_model.listener = results.append
+    token = listener.set(results.append)
     try:
         conditioning = clip.encode_from_tokens_scheduled(clip.tokenize(text, triptych_controls=controls))
     finally:
-        clip.cond_stage_model.listener = None
+        listener.reset(token)
     usage = [line for result in results for line in result.usage]
     return conditioning, usage, [notice for result in results for notice in result.notices]
 

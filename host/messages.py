@@ -125,6 +125,13 @@ def show_report(lines: Iterable[str]) -> None:
         message.report = list(dict.fromkeys([*message.report, *lines]))
 
 
+def show_progress_text(context: Any, text: str) -> None:
+    """Write beside the progress bar of the node that `running_context` gave."""
+    with suppress(AttributeError):
+        server = prompt_server()
+        server.send_progress_text(text, context.node_id, server.client_id)
+
+
 def show_tokens(encoders: Iterable[dict[str, Any]]) -> None:
     """Add the encoders of a token view to the running node."""
     with _running_nodes_message() as message:

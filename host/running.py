@@ -31,4 +31,5 @@ def _uncastable(device: torch.device) -> tuple[torch.dtype, ...]:
 def host_runtime(forced_device: torch.device | None = None, patches: Mapping[str, Patches] | None = None) -> Runtime:
     device = management.text_encoder_device()
     dtype = management.text_encoder_dtype(device)
-    return Runtime(device, forced_device, dtype, _uncastable, HostMemory(), progress(), patches or {})
+    cancelled = management.throw_exception_if_processing_interrupted
+    return Runtime(device, forced_device, dtype, _uncastable, HostMemory(), progress(), cancelled, patches or {})

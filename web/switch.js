@@ -14,5 +14,15 @@ app.registerExtension({
       type: "boolean",
       defaultValue: false,
     },
+    {
+      id: "Triptych.EncodeAhead",
+      category: ["Triptych", "Text encoders", "EncodeAhead"],
+      name: "Encode queued prompts together",
+      tooltip:
+        "While an encoder is at work on one prompt, it also does those that wait in the queue. " +
+        "The results are the same. The running job waits a little longer, and the others much less.",
+      type: "boolean",
+      defaultValue: true,
+    },
   ],
 });

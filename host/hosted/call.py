@@ -61,9 +61,17 @@ class Call:
     @property
     def rows(self) -> int:
         """About how many rows the pass will have, for the memory that it needs. Padding of id 0 is mostly left out."""
-        return max(_rows_in(self.tokens), _FEWEST_ROWS)
+        return max(self.own_rows, _FEWEST_ROWS)
+
+    @property
+    def own_rows(self) -> int:
+        """`rows`, with no least number."""
+        return _rows_in(self.tokens)
 
     def run_on(self, root: torch.nn.Module, tokens: Any) -> Any:
         """Call the method of stock's class, and not what is set on the instance."""
-        module = root.get_submodule(self.path)
+        return self.run_as(root.get_submodule(self.path), tokens)
+
+    def run_as(self, module: torch.nn.Module, tokens: Any) -> Any:
+        """`run_on`, given the called module itself."""
         return getattr(type(module), self.method)(module, tokens, *self.args, **self.kwargs)

@@ -12,14 +12,15 @@ from ...errors import TriptychError
 from ...notices import gathering, log, notify
 from ...tokenizers.syntax import check_prompt
 from .. import folders, messages
+from ..ahead import encoding as ahead
 from ..binding import BindingCLIP, adopted
 from ..loras import lora_notices
+from ..replacing import replaced
 from .call import ENCODE, Stats
 from .floor import cause_of, is_final
 from .model import HostedModel
 from .patcher import HostedPatcher
 from .prompts import check_syntax, prompt_notices
-from .replacing import replaced
 from .request import Request
 from .steps import injected
 from .weights.skeleton import build_skeleton
@@ -105,6 +106,9 @@ class HostedCLIP(BindingCLIP):
 
         if self._is_busy:  # one public method calls another
             return ours()
+        if ahead.is_looking():  # a queued node's call, whose faults and notices are for its own job
+            with replaced(hosted, "stats", Stats()):
+                return ours()
         (node, waiting), self._waiting, hosted.stats = self._waiting, (None, []), Stats()
         with gathering() as notices, replaced(self, "_is_busy", True):
             with suppress(Exception):

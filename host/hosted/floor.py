@@ -4,16 +4,16 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ...errors import FinalError, TriptychError, quoted
+from ...errors import FinalError, TriptychError, is_interrupt, quoted
 from ...notices import log, notify
-from .replacing import replaced
+from ..replacing import replaced
 
 _NOT_SCALES = ("weight", "bias", "scale_input", "input_scale")
 
 
 def is_final(error: Exception) -> bool:
-    """Whether it ends the run, with no lower step tried. Older versions of ComfyUI interrupt with an Exception."""
-    return isinstance(error, FinalError) or type(error).__name__ == "InterruptProcessingException"
+    """Whether it ends the run, with no lower step tried."""
+    return isinstance(error, FinalError) or is_interrupt(error)
 
 
 def cause_of(error: Exception) -> str:

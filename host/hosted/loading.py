@@ -15,6 +15,7 @@ import nodes
 from ...errors import TriptychError, check_choice
 from ...model_management import CPU, PRECISIONS, pick_device
 from .. import folders
+from ..ahead.upcoming import note_loaded
 from .floor import stock_instead
 
 NO_FILE = "none"
@@ -82,6 +83,7 @@ def load(call: LoaderCall) -> tuple[Any, list[str]]:
         from .clip import new_clip
 
         clip = new_clip(call.request())
+        note_loaded(clip)
         return clip, clip.patcher.hosted.describe()
     except Exception as error:
         failure = error

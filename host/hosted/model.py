@@ -4,20 +4,24 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import comfy.model_management as management
 import torch
 
-from ...engine.cache import CACHE
+from ...engine.cache import CACHE, Entries
 from ...engine.hashing import NoIdentity, digest
+from ...engine.joint.queued import Missed, QueuedPass, noted_passes
 from ...engine.values import map_tensors
+from ...errors import is_interrupt
 from ...model_management import exact_arithmetic, release_freed_memory
 from ...notices import notify
 from ..patches import patches_for
 from . import code, settings
 from .call import ENCODE, Call, Stats
 from .floor import cause_of, is_final
+from .following import queued_pass
 from .request import Request
 from .settings import Entrance
 from .shortcuts import sequences
@@ -121,12 +125,50 @@ class HostedModel:
             if is_final(error):
                 raise
             reason = str(error) if isinstance(error, NoIdentity) else cause_of(error)
+            if noted_passes() is not None:
+                raise Missed from None
             if not self._passes_on(call):
                 notify(f"{self.request.label} is not cached: {reason}.")
             return self._computed(call)[0]
-        if call.path in self._stateless and not call.args and not call.kwargs:
+        is_by_sequence = call.path in self._stateless and not call.args and not call.kwargs
+        if (noted := noted_passes()) is not None:
+            return self._only_from_the_cache(call, key, is_by_sequence, noted)
+        if is_by_sequence:
             return sequences.encode_cached(call, self._computed)
         return CACHE.fetch(None if call.path else key, lambda: self._computed(call))
+
+    def _only_from_the_cache(self, call: Call, key: str, is_by_sequence: bool, noted: list[QueuedPass]) -> Any:
+        """Note the passes that the call needs, and raise Missed if there are any."""
+
+        def note(call: Call, keys: list[str], entries: Callable[[Any], Entries]) -> None:
+            noted.append(queued_pass(self.steps, self.streaming, call, keys, entries))
+
+        def for_some(call: Call) -> tuple[Any, bool]:
+            keys = sequences.keys_of(call)
+            note(call, keys, partial(sequences.entries, keys))
+            raise Missed
+
+        def for_the_root() -> tuple[Any, bool]:
+            if not self._passes_on(call):
+                note(call, [key], lambda result: {key: result})
+                raise Missed
+            try:
+                result, may_keep = self._computed(call)
+            except Exception as error:  # the root may not take to the stand-ins
+                if not noted or is_interrupt(error):
+                    raise
+            if noted:
+                raise Missed
+            return result, may_keep
+
+        if not call.path:
+            return CACHE.fetch(key, for_the_root)
+        if not is_by_sequence:
+            raise Missed
+        try:
+            return sequences.encode_cached(call, for_some)
+        except Missed:  # the root goes on, so that its other encoders' passes are noted too
+            return sequences.stand_in(self.root.get_submodule(call.path), call)
 
     def _passes_on(self, call: Call) -> bool:
         """Whether the call only joins the outputs of encoders, each of which comes through `_enter` itself."""
@@ -146,6 +188,5 @@ class HostedModel:
         self._notes += notes
         if not call.path:
             release_freed_memory()
-        return result, self._unplanned == unplanned and not (
-            call.path and notes
-        )  # the root may need an encoder's notes
+        root_needs_notes = bool(call.path and notes)
+        return result, self._unplanned == unplanned and not root_needs_notes

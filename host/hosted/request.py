@@ -14,8 +14,8 @@ import comfy.utils
 from ...engine.hashing import digest
 from ...errors import FinalError
 from ...weights.identity import Stamp
+from ..replacing import replaced
 from .files.encoder_file import EncoderFile
-from .replacing import replaced
 
 _SIDE_FILES = (".model", ".json")
 # With this many encoders stock builds one model, whatever the type.

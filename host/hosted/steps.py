@@ -2,7 +2,7 @@
 
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,11 +18,11 @@ from ...engine.runner import Runner
 from ...engine.values import all_finite, map_leaves, map_tensors, tensors_in
 from ...errors import FinalError, TriptychError
 from ...model_management import is_out_of_ram, release_freed_memory
-from ...notices import notify
+from ...notices import gathering, notify
+from ..replacing import replaced
 from ..running import host_runtime
 from .call import ENCODE, Call
 from .floor import cause_of, is_final
-from .replacing import replaced
 from .request import Request
 from .snapshot import Change, Snapshot, repeated, undo
 from .weights.choice import Choice
@@ -54,7 +54,7 @@ def injected(patcher: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _buffers_on(root: torch.nn.Module, device: torch.device) -> Iterator[None]:
+def buffers_on(root: torch.nn.Module, device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         for module in root.modules():
             for name, buffer in module._buffers.items():
@@ -64,12 +64,26 @@ def _buffers_on(root: torch.nn.Module, device: torch.device) -> Iterator[None]:
         yield
 
 
+def run_module(top: torch.nn.Module, device: torch.device, call: Call, shortened: bool) -> Any:
+    """Make the call on this module, which is the called one or a copy of it."""
+    for module in top.modules():
+        if "execution_device" in vars(module):
+            vars(module)["execution_device"] = device
+    tokens = map_leaves(call.tokens, lambda leaf: leaf)  # Gemma 4 empties the dicts among its tokens
+    with ExitStack() as stack:
+        if shortened and call.scope and device == call.device and selfcheck.is_sound(device):
+            from .shortcuts.applying import shortcuts  # here, so that a failed import costs only the shortcuts
+
+            tokens = stack.enter_context(shortcuts(call.scope, top, tokens, call.generates))
+        return call.run_as(top, tokens)
+
+
 class Steps:
     def __init__(self, request: Request, skeleton: Skeleton, device: torch.device) -> None:
-        self._label, self._root, self._streaming = request.label, skeleton.root, skeleton.streaming
-        self.runner = Runner(self._streaming.source, type(self._root).__name__.rstrip("_"))
+        self._label, self.root, self._streaming = request.label, skeleton.root, skeleton.streaming
+        self.runner = Runner(self._streaming.source, type(self.root).__name__.rstrip("_"))
         self.choice = Choice(request, skeleton, device)
-        self.as_built = Snapshot(self._root)
+        self.as_built = Snapshot(self.root)
         self.running: torch.nn.Module | None = None  # the root that a pass is running on
         self._generates = False  # the music models generate inside their encode
 
@@ -86,17 +100,12 @@ class Steps:
 
     def _on(self, root: torch.nn.Module, device: torch.device, call: Call, shortened: bool) -> Any:
         """Run the call on the skeleton's root or on the twin's."""
-        for module in root.modules():
-            if "execution_device" in vars(module):
-                vars(module)["execution_device"] = device
-        tokens = map_leaves(call.tokens, lambda leaf: leaf)  # Gemma 4 empties the dicts among its tokens
-        with replaced(self, "running", root), ExitStack() as stack:
-            if shortened and call.scope and device == call.device and selfcheck.is_sound(device):
-                from .shortcuts.applying import shortcuts  # here, so that a failed import costs only the shortcuts
+        with replaced(self, "running", root):
+            return run_module(root.get_submodule(call.path), device, call, shortened)
 
-                top = root.get_submodule(call.path)
-                tokens = stack.enter_context(shortcuts(call.scope, top, tokens, call.generates))
-            return call.run_on(root, tokens)
+    def setting(self, call: Call) -> tuple[object, ...]:
+        """What streamed passes must have in common to run in step."""
+        return call.path, call.method, call.device, self._streaming.edits.digest
 
     def _room(self, free: int, call: Call) -> int:
         """What a pass may keep for generation. The rest is for its working set, and its keys and values."""
@@ -118,14 +127,16 @@ class Steps:
             current = Pass(weights, before_product, runtime.tick, room, watchful)
             if call.generates:
                 current.expect_generation()
-            with streaming.during(current), _buffers_on(self._root, streaming.device), injected(call.patcher):
-                result = self._on(self._root, weights.device, call, shortened)
+            with streaming.during(current), buffers_on(self.root, streaming.device), injected(call.patcher):
+                result = self._on(self.root, weights.device, call, shortened)
             # Of an encoder inside the model, the root may discard all but the hidden states.
             self.check(result[0] if call.path else result, current.totals, call.generates, final=call.generates)
             return _Unchecked(result)
 
-        edits = streaming.edits or None
-        result, device = self.runner.run(one_pass, call.device, streaming.numerics, runtime.memory, call.rows, edits)
+        edits, setting = streaming.edits or None, self.setting(call) if shortened and call.scope else None
+        result, device = self.runner.run(
+            one_pass, call.device, streaming.numerics, runtime, call.rows, edits, setting=setting
+        )
         call.stats.device, call.stats.weights = device, "streamed"
         return result.value
 
@@ -157,7 +168,7 @@ class Steps:
         changed = any(change.place != (call.path, "", ENCODE) for change in inside)
         return bool(changed or call.patcher.injections or self._streaming.held or self._streaming.edits.wrappers)
 
-    def _plan(self, call: Call, before: list[Change], only_stock: bool) -> list[Callable[[bool], Any]]:
+    def _plan(self, call: Call, before: list[Change], only_stock: bool) -> list[partial[Any]]:
         """The holders of the weights to try, in their order."""
         choice, generating = self.choice, call.generates or self._generates
         stock, streamed = partial(self._held_by_stock, call), partial(self._streamed, call)
@@ -167,6 +178,15 @@ class Steps:
             return [stock, partial(streamed, False)]
         watchful = not generating and choice.holds_for_generation(call.device)
         return [partial(streamed, watchful), *([] if choice.obstacle else [stock])]
+
+    def first_holder(self, call: Call) -> str | None:
+        """Which way `run` would try first, stock or streamed. None if another node has changed the model's layers."""
+        before = self.as_built.changes()
+        if self._is_rewired(call, before):
+            return None
+        with gathering(logged=False):
+            first = self._plan(call, before, only_stock=False)[0]
+        return "stock" if first.func == self._held_by_stock else "streamed"
 
     def run(self, call: Call, before: list[Change]) -> tuple[Any, bool]:
         """The result, and whether it came about as its key says. `before` are the model's changes since its build."""
@@ -183,7 +203,7 @@ class Steps:
             try:
                 result = holder(shortened)
             except Exception as error:
-                undo(self.as_built.changes_since(before), self._root)
+                undo(self.as_built.changes_since(before), self.root)
                 if is_final(error):
                     raise
                 traceback.clear_frames(error.__traceback__)  # they hold the failed pass's tensors

@@ -4,13 +4,10 @@ The graph stays as it was submitted, and the loader's own code runs. Only its ca
 """
 
 import inspect
-import json
-import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial, wraps
-from pathlib import Path
 from typing import Any
 
 import comfy.sd
@@ -18,26 +15,12 @@ import folder_paths
 import nodes
 
 from ...notices import gathering, log, notify
-from .. import actions, folders, messages
+from .. import actions, folders, messages, options
+from ..replacing import replaced
 from . import loading
-from .replacing import replaced
-
-SETTING = "Triptych.ReplaceLoaders"
-VARIABLE = "TRIPTYCH_REPLACE_LOADERS"
 
 _changes = ExitStack()  # undoes all that the switch has changed of ComfyUI's
 _loaders: set[str] = set()  # the ids of the nodes that it has changed
-
-
-def is_on() -> bool:
-    """Whether the variable turns the switch on or, if that is not set, the setting that the page has saved."""
-    if chosen := os.environ.get(VARIABLE, "").strip().lower():
-        return chosen not in ("0", "off", "false", "no")
-    try:
-        settings = json.loads(Path(folder_paths.get_user_directory(), "default", "comfy.settings.json").read_bytes())
-    except (OSError, ValueError):
-        return False
-    return isinstance(settings, dict) and settings.get(SETTING) is True
 
 
 def method_to_change(name: str, kind: Any) -> str | None:
@@ -140,7 +123,7 @@ def _turn_on() -> None:
 
 def on_prompt(submitted: dict[str, Any]) -> dict[str, Any]:
     """Follow the setting, whenever a graph is submitted."""
-    if not is_on():
+    if not options.SWITCH.is_on():
         _changes.close()
         _loaders.clear()
     elif not _loaders:

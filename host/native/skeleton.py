@@ -4,6 +4,7 @@ The parameters hold nothing, so code that we did not foresee raises instead of u
 """
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -26,6 +27,8 @@ from ..patches import PatchLists, patches_for
 from ..running import host_runtime
 
 ENCODE = "encode_token_weights"
+# A node that shows the report itself.
+listener: ContextVar[Callable[[Conditioning], None] | None] = ContextVar("triptych_listener", default=None)
 
 
 def unsupported(what: str) -> TriptychError:
@@ -135,7 +138,6 @@ class TriptychEncoders(_Options):
     def __init__(self, pipeline: Pipeline) -> None:
         torch.nn.Module.__init__(self)  # never a stock class's, which would allocate its weights
         self.pipeline, self.binding, self.options = pipeline, Binding(), {}
-        self.listener: Callable[[Conditioning], None] | None = None  # a node that shows the report itself
         self.loaded_for = management.text_encoder_device()
         for slot in pipeline.recipe.slots:
             bound = pipeline.encoders.get(slot.key)
@@ -155,10 +157,10 @@ class TriptychEncoders(_Options):
         with gathering() as about_loras:
             notify(*self.binding.notices)
         out = replace(out, notices=[*out.notices, *about_loras])
-        if self.listener is None:
+        if (listening := listener.get()) is None:
             show_on_node(out.notices)
         else:
-            self.listener(out)
+            listening(out)
         target = management.intermediate_device()
         pooled = None if out.pooled is None else out.pooled.to(target)
         return out.cond.to(target), pooled, {name: tensor.to(target) for name, tensor in out.extras.items()}

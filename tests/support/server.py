@@ -53,6 +53,39 @@ class KeptBytes(Node):
             cache.rows.put("rows", torch.ones(rows), rows)
         return {{"ui": {{"kept": [cache._results.size, cache.rows.size]}}}}
 
+class ThinFiles(Node):  # writes a kind's thin files; ComfyUI builds that kind thin from then on
+    RETURN_TYPES, OUTPUT_NODE, contexts = (), True, []
+    INPUT_TYPES = classmethod(lambda cls: {{"required": {{"kind": ("STRING",)}}}})
+    def run(self, kind):
+        import hosted_kinds
+        self.contexts.append(hosted_kinds.thin(hosted_kinds.KINDS[kind]))
+        return {{"ui": {{"names": self.contexts[-1].__enter__()}}}}
+
+class Gate(Node):  # waits until a file of this name is in the input folder
+    RETURN_TYPES, OUTPUT_NODE = (), True
+    INPUT_TYPES = classmethod(lambda cls: {{"required": {{"name": ("STRING",)}}, "optional": {{"value": ("*",)}}}})
+    def run(self, name, value=None):
+        import folder_paths, os, time
+        while not os.path.exists(os.path.join(folder_paths.get_input_directory(), name)):
+            time.sleep(0.02)
+        return ()
+
+class AnyDelay(Node):  # thin files take no time to read, so queued prompts would hardly be worth encoding early
+    RETURN_TYPES, OUTPUT_NODE = (), True
+    def run(self):
+        (limit,) = (one for name, one in sys.modules.items() if name.endswith("triptych.engine.joint.time_limit"))
+        limit.UNNOTICED, limit._FIRST_PASSES_ON_A_CPU = 60, limit.MOST_PASSES
+        return ()
+
+class SaveValue(Node):
+    RETURN_TYPES, OUTPUT_NODE = (), True
+    IS_CHANGED = classmethod(lambda cls, **_: float("nan"))
+    INPUT_TYPES = classmethod(lambda cls: {{"required": {{"value": ("*",)}}}})
+    def run(self, value):
+        import folder_paths, os, uuid
+        torch.save(value, path := os.path.join(folder_paths.get_output_directory(), uuid.uuid4().hex))
+        return {{"ui": {{"path": [path]}}}}
+
 class TinySD3(Node):
     RETURN_TYPES = ("MODEL",)
     def run(self):
@@ -75,6 +108,7 @@ def _furnish(base, shallow, with_pack):
     for folder in (
         "custom_nodes",
         "user",
+        "output",
         *(f"models/{kind}" for kind in ("text_encoders", "checkpoints", "diffusion_models", "vae")),
     ):
         (base / folder).mkdir(parents=True)
@@ -101,15 +135,22 @@ class Server:
         except urllib.error.HTTPError as refusal:
             raise AssertionError(refusal.read().decode()) from refusal
 
-    def queue(self, graph):
-        """Validate and run a graph, and return its entry in the history."""
+    def submit(self, graph):
         answer = self.ask("/prompt", {"prompt": graph})
         assert not answer["node_errors"], answer
+        return answer["prompt_id"]
+
+    def wait_for(self, run):
+        """Its entry in the history."""
         deadline = time.monotonic() + 120
-        while not (history := self.ask(f"/history/{answer['prompt_id']}")):
+        while not (history := self.ask(f"/history/{run}")):
             assert time.monotonic() < deadline
             time.sleep(0.05)
-        return history[answer["prompt_id"]]
+        return history[run]
+
+    def queue(self, graph):
+        """Validate and run a graph, and return its entry in the history."""
+        return self.wait_for(self.submit(graph))
 
     def run(self, graph):
         entry = self.queue(graph)

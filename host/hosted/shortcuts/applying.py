@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from comfy.sd1_clip import SDClipModel
 
-from ..replacing import replaced
+from ...replacing import replaced
 from ..settings import is_no_change
 from . import decoder, padding, tower
 
@@ -39,7 +39,7 @@ def shortcuts(scope: str, top: torch.nn.Module, tokens: Any, generates: bool) ->
         tokens, first_position = (tokens, 0) if generates else padding.without_leading_padding(top, tokens)
         for path, module in top.named_modules():
             if tower.is_known(module):
-                stack.enter_context(replaced(module, "forward", partial(tower.once, scope + path, module)))
+                stack.enter_context(replaced(module, "forward", partial(tower.once, scope + path, generates, module)))
             elif padding.zeroes_its_padding(module):
                 stack.enter_context(replaced(module, "forward", partial(padding.without_trailing_padding, module)))
             elif isinstance(module, SDClipModel) and (model := decoder.known_decoder(module)):

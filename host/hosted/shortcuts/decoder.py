@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
@@ -89,7 +90,8 @@ def forward(needs: Needs, decoder: Any, *args: Any, **kwargs: Any) -> Any:
             return plain(decoder, **given)
         outputs = (len(decoder.layers), given.get("intermediate_output"), given.get("final_layer_norm_intermediate"))
         prompt = Prompt((needs.scope, embeds.device.type, repr(outputs)), {**given, "config": decoder.config})
-        return _way_of(decoder).forward(decoder, prompt, given)
+        with nullcontext() if caches else prompt.under_way():
+            return _way_of(decoder).forward(decoder, prompt, given)
 
 
 def _tiny_like(decoder: Any) -> Any:

@@ -1,12 +1,18 @@
 """The rows of recent prompts, which a new prompt need not compute again as far as it starts the same."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ....engine.cache import CACHE
+from ....engine.joint import follower
 from ....engine.values import all_finite, map_tensors, tensors_in
+
+_WORTH_WAITING_FOR = 64  # rows
+_under_way: list["Prompt"] = []
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,12 +63,26 @@ class Prompt:
     def _longest_match(self) -> tuple[Past | None, int]:
         best, best_rows = None, 0
         for past in (past for _, past in CACHE.rows.items() if past.key == self._key):
-            count = min(len(self._signature), len(past.signature))
-            differing = (self._signature[:count] != past.signature[:count]).any(1).nonzero()
-            rows = int(differing[0]) if len(differing) else count
-            if rows > best_rows:
+            if (rows := self._rows_in_common(past.signature)) > best_rows:
                 best, best_rows = past, rows
         return best, best_rows
+
+    def _rows_in_common(self, signature: torch.Tensor) -> int:
+        count = min(len(self._signature), len(signature))
+        differing = (self._signature[:count] != signature[:count]).any(1).nonzero()
+        return int(differing[0]) if len(differing) else count
+
+    @contextmanager
+    def under_way(self) -> Iterator[None]:
+        """Around an encode. A follower leaves if another member is computing a long start that it could then reuse."""
+        shared = [self._rows_in_common(other._signature) for other in _under_way if other._key == self._key]
+        if max(shared, default=0) > self._common + _WORTH_WAITING_FOR:
+            follower.leave()
+        _under_way.append(self)
+        try:
+            yield
+        finally:
+            _under_way.remove(self)
 
     def known(self, name: Any) -> Any:
         """What was kept under this name for the rows before `start`, which must not be written to."""

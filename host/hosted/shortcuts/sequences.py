@@ -34,8 +34,25 @@ def are_all_of(root: torch.nn.Module, paths: Collection[str]) -> bool:
     return bool(paths) and all(key.startswith(tuple(f"{path}." for path in paths)) for key in root.state_dict())
 
 
+def keys_of(call: Call) -> list[str]:
+    return [digest(call.scope, sequence) for sequence in call.tokens]
+
+
 def _rows(output: Any, index: int) -> Any:
     return map_tensors(output, lambda tensor: tensor[index : index + 1])
+
+
+def entries(keys: list[str], batch: Any) -> dict[str, Any]:
+    """The output for a batch, as one entry for each of its sequences."""
+    return {key: _rows(batch, index) for index, key in enumerate(keys)}
+
+
+def stand_in(encoder: Any, call: Call) -> Any:
+    """Zeros in the shape of the encoder's output."""
+    width = encoder.transformer.get_input_embeddings().weight.shape[1]
+    hidden = torch.zeros(len(call.tokens), len(call.tokens[0]), width)
+    masks = [{"attention_mask": torch.ones(hidden.shape[:2])}] if encoder.return_attention_masks else []
+    return hidden, hidden[:, 0], *masks
 
 
 def _joined(outputs: list[Any]) -> Any:
@@ -46,13 +63,13 @@ def _joined(outputs: list[Any]) -> Any:
 
 def encode_cached(call: Call, compute: Callable[[Call], tuple[Any, bool]]) -> Any:
     """The output for the call's batch. `compute` gets it with the unknown sequences, and says whether to keep it."""
-    keys = [digest(call.scope, sequence) for sequence in call.tokens]
+    keys = keys_of(call)
     by_key = dict(zip(keys, call.tokens, strict=True))
 
     def compute_the_rest(known: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         wanted = [key for key in by_key if key not in known]
         batch, may_keep = compute(replace(call, tokens=[by_key[key] for key in wanted]))
-        return {key: _rows(batch, index) for index, key in enumerate(wanted)}, may_keep
+        return entries(wanted, batch), may_keep
 
     outputs = CACHE.fetch_all(by_key, compute_the_rest)
     return _joined([outputs[key] for key in keys])

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..replacing import replaced
+from ...replacing import replaced
 from .known_rows import Prompt
 
 _REACHING_LATER_ROWS = ("k_proj", "v_proj", "in_proj_qkv", "in_proj_a", "in_proj_b")

@@ -6,6 +6,7 @@ import torch
 
 from ....engine.cache import CACHE
 from ....engine.hashing import digest
+from ....engine.joint import follower
 from ....engine.values import all_finite, map_tensors, tensors_in
 from ..snapshot import Snapshot
 
@@ -16,19 +17,26 @@ _TOWERS = {
     "comfy.text_encoders.gemma4.Gemma4VisionEncoder",
     "comfy.clip_model.CLIPVision",
 }
+_under_way: list[str] = []  # the keys that the members of a joint pass are computing
 
 
 def is_known(module: torch.nn.Module) -> bool:
     return f"{type(module).__module__}.{type(module).__qualname__}" in _TOWERS
 
 
-def once(scope: str, tower: torch.nn.Module, pixels: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def once(scope: str, generates: bool, tower: torch.nn.Module, pixels: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """In place of the tower's `forward`. Its output is kept only if the run left nothing on the model."""
 
     def compute() -> tuple[Any, bool]:
+        if key in _under_way and not generates:
+            follower.leave()
         before = Snapshot(tower)
-        result = type(tower).forward(tower, pixels, *args, **kwargs)
+        _under_way.append(key)
+        try:
+            result = type(tower).forward(tower, pixels, *args, **kwargs)
+        finally:
+            _under_way.remove(key)
         return result, not before.changes() and all(all_finite(tensor) for tensor in tensors_in(result))
 
-    result = CACHE.fetch(digest("tower", scope, pixels, args, kwargs), compute)
-    return map_tensors(result, lambda tensor: tensor.to(pixels.device))
+    key = digest("tower", scope, pixels, args, kwargs)
+    return map_tensors(CACHE.fetch(key, compute), lambda tensor: tensor.to(pixels.device))

@@ -1,5 +1,6 @@
 """Where a hosted model's parameters get their values: from the engine during a pass, and one by one outside it."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -72,7 +73,6 @@ class Pass:
     generates: bool = False
     uses: Counter[str] = field(default_factory=Counter)
     totals: dict[str, torch.Tensor] = field(default_factory=dict)  # for naming the first layer that gives NaN
-    kept: dict[object, torch.Tensor] = field(default_factory=dict)  # norms and patched weights, while it generates
 
     def expect_generation(self) -> None:
         """Give the room on a GPU to the stored weights, but for a tenth, which is for what `keep` is asked."""
@@ -82,10 +82,11 @@ class Pass:
 
     def keep(self, key: object, size: int, make: Callable[[], torch.Tensor]) -> torch.Tensor | None:
         """The tensor, made only once, or None if there is no room."""
-        if key not in self.kept and size <= self.room:
-            self.kept[key] = make()
+        kept = self.weights.kept
+        if key not in kept and size <= self.room:
+            kept[key] = make()
             self.room -= size
-        return self.kept.get(key)
+        return kept.get(key)
 
     def on_device(self, key: object, tensor: torch.Tensor) -> torch.Tensor:
         kept = self.keep(key, tensor.nbytes, lambda: tensor.to(self.weights.device))
@@ -97,18 +98,25 @@ class Streaming:
         self.source, self.numerics, self.missing = source, numerics, missing
         self.held: dict[str, torch.Tensor] = {}  # parameters that another pack has written to, or has a view of
         self.edits = Edits(written=self.held)
-        self.current: Pass | None = None
-        self.device = CPU  # of the current pass
+        self._of_thread = threading.local()  # each member of a joint pass has a Pass of its own
         self._matrices = sum(len(weight.shape) == 2 for weight in source.weights.values())
+
+    @property
+    def current(self) -> Pass | None:
+        return getattr(self._of_thread, "current", None)
+
+    @property
+    def device(self) -> torch.device:
+        """That of the current pass."""
+        return getattr(self._of_thread, "device", CPU)
 
     @contextmanager
     def during(self, current: Pass) -> Iterator[None]:
-        self.current, self.device = current, torch.empty(0, device=current.weights.device).device
+        vars(self._of_thread).update(current=current, device=torch.empty(0, device=current.weights.device).device)
         try:
             yield
         finally:
-            self.current, self.device = None, CPU
-            current.kept.clear()
+            vars(self._of_thread).clear()
 
     @contextmanager
     def _weights(self, device: torch.device) -> Iterator[Weights]:
@@ -167,8 +175,12 @@ class Streaming:
         shape = self.source.weights[key].shape
         if factors is None or any((len(up), down.shape[1]) != shape for up, down, _ in factors):
             size = prod(shape) * storage.itemsize  # the sum is rounded, so it is kept as stock keeps it
-            kept = current.keep(key, size, lambda: weights.tensor(key).to(storage))
-            return None if kept is None else F.linear(x, kept.to(x.dtype))
+
+            def by_the_kept(fetch: Callable[[], torch.Tensor]) -> torch.Tensor | None:
+                kept = current.keep(key, size, lambda: fetch().to(storage))
+                return None if kept is None else F.linear(x, kept.to(x.dtype))
+
+            return weights.with_whole(key, prod(x.shape[:-1]), by_the_kept)
         out, scale = weights.matmul(x, key, patched=False), weights.input_scale(key)
         scaled = x.float() if scale is None else x * scale
         for number, (up, down, strength) in enumerate(factors):
@@ -182,7 +194,7 @@ class Streaming:
             out = self._patched_step(x, key, self.current)
         elif x.dtype != torch.float32 and some is None and prod(self.source.weights[key].shape) <= _LARGEST_WHOLE:
             # Stock multiplies in the input's dtype, and its roundings are part of the result.
-            return F.linear(x, weights.tensor(key).to(x.dtype), bias)
+            return weights.with_whole(key, prod(x.shape[:-1]), lambda fetch: F.linear(x, fetch().to(x.dtype), bias))
         if out is None:
             out = weights.matmul(x, key, some)
         return (out if bias is None else out + bias).to(x.dtype).contiguous()
