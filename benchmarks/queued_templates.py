@@ -78,7 +78,7 @@ def with_another_prompt(graph):
         for name, value in one["inputs"].items():
             is_prompt = name in _PROMPTS and isinstance(value, str) and value[:1] not in ("{", "[")
             if is_prompt and one["class_type"] != "Keep":
-                one["inputs"][name] = value + " at dusk"
+                one["inputs"][name] = "At dusk, " + value
     return graph
 
 
@@ -99,6 +99,8 @@ def outcome(graph):
     from triptych.host.ahead.cheap_nodes import is_cheap, is_encoder
 
     with ExitStack() as stack:
+        if any("Checkpoint" in graph[one["inputs"]["clip"][0]]["class_type"] for one in graph.values() if "clip" in one["inputs"]):
+            return "an encoder of Load Checkpoint's, which has no thin file here"
         queue = stack.enter_context(comfy_queue.queue())
         for one in graph.values():
             name = one["class_type"]
@@ -109,8 +111,6 @@ def outcome(graph):
                 one.update(hosted_kinds.stock_node(kinds[0], files))
             elif name != "Keep" and not is_cheap(name) and not is_encoder(name):
                 nodes.NODE_CLASS_MAPPINGS[name] = _stand_in(nodes.NODE_CLASS_MAPPINGS[name])
-        if not any(one["class_type"] in hosted_templates.WIDGETS for one in graph.values()):
-            return "the encoder is Load Checkpoint's, which has no thin file here"
         CACHE.forget()
         obstacles, passes, counts = _obstacles(stack), stack.enter_context(counted_passes()), []
         done = queue.run(graph, with_another_prompt(graph), after_each=lambda: counts.append(passes.call_count))

@@ -20,18 +20,15 @@ class _GivenUp(BaseException):
     """Unwinds a follower's thread."""
 
 
-def is_follower() -> bool:
-    return hasattr(_current, "follower")
-
-
-def leave() -> None:
-    """Give this pass up if it is a follower, since it will be quicker later. In any other pass, do nothing."""
-    if is_follower():
+def leave_rather_than_repeat(rows: int) -> None:
+    """Give a follower up if a later pass, which would reuse these rows, costs less than computing them again now."""
+    if hasattr(_current, "follower") and rows > _current.follower.cost_of_a_pass:
         raise _GivenUp
 
 
 class Follower:
-    def __init__(self, run: Callable[["Follower"], Entries], device: torch.device) -> None:
+    def __init__(self, run: Callable[["Follower"], Entries], device: torch.device, cost_of_a_pass: float) -> None:
+        self.cost_of_a_pass = cost_of_a_pass  # of fetching the weights, in rows of arithmetic
         self.progress = Progress()
         self.request: Any = None  # what it waits for
         self.result: Entries | None = None

@@ -78,7 +78,8 @@ class JointPass:
         """The running pass's result. The followers that the time allows have theirs afterwards."""
         self._weights, own = weights, _WeightsInStep(weights, self._own_product)
         own.watched = weights.watched
-        self._followers = {Follower(partial(self._follow, one), weights.device): one for one in self._passes}
+        cost = history_of(self._passes[0].model).cost_of_a_pass(weights.device == CPU)
+        self._followers = {Follower(partial(self._follow, one), weights.device, cost): one for one in self._passes}
         self._unstarted = list(self._followers)
         self._offer.announce(list(self._passes))
         try:

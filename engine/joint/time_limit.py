@@ -20,7 +20,7 @@ _FIRST_PASSES_ON_A_CPU = 5
 _EARLY_MARGIN = 0.8  # passes that are given up early cost the least
 _LEAST_SAVING = 0.1  # of a pass's time
 _STEP_ROWS = 16
-_ALL_FIXED = 1e6  # rows
+_ALL_FIXED, _USUAL_FIXED, _USUAL_FIXED_ON_A_CPU = 1e6, 512, 64  # rows
 _FASTEST_READ = 2.5e9  # elements a second
 
 
@@ -39,6 +39,10 @@ class History:
 
     def passes_to_try(self, on_cpu: bool) -> int:
         return self.passes or (_FIRST_PASSES_ON_A_CPU if on_cpu else MOST_PASSES)
+
+    def cost_of_a_pass(self, on_cpu: bool) -> float:
+        """The fixed part, in rows. It is never taken for less than is usual."""
+        return max(median(self.fixed_rows[False] or [0]), _USUAL_FIXED_ON_A_CPU if on_cpu else _USUAL_FIXED)
 
     def expected_seconds(self, elements: int) -> float:
         """A low guess at the next pass's own time."""

@@ -11,7 +11,6 @@ from ....engine.cache import CACHE
 from ....engine.joint import follower
 from ....engine.values import all_finite, map_tensors, tensors_in
 
-_WORTH_WAITING_FOR = 64  # rows
 _under_way: list["Prompt"] = []
 
 
@@ -76,8 +75,7 @@ class Prompt:
     def under_way(self) -> Iterator[None]:
         """Around an encode. A follower leaves if another member is computing a long start that it could then reuse."""
         shared = [self._rows_in_common(other._signature) for other in _under_way if other._key == self._key]
-        if max(shared, default=0) > self._common + _WORTH_WAITING_FOR:
-            follower.leave()
+        follower.leave_rather_than_repeat(max(shared, default=0) - self._common)
         _under_way.append(self)
         try:
             yield

@@ -17,6 +17,7 @@ _TOWERS = {
     "comfy.text_encoders.gemma4.Gemma4VisionEncoder",
     "comfy.clip_model.CLIPVision",
 }
+_VALUES_OF_A_ROW = 3 * 32 * 32  # about so many of an image's values become one row of the language model
 _under_way: list[str] = []  # the keys that the members of a joint pass are computing
 
 
@@ -29,7 +30,7 @@ def once(scope: str, generates: bool, tower: torch.nn.Module, pixels: torch.Tens
 
     def compute() -> tuple[Any, bool]:
         if key in _under_way and not generates:
-            follower.leave()
+            follower.leave_rather_than_repeat(pixels.numel() // _VALUES_OF_A_ROW)
         before = Snapshot(tower)
         _under_way.append(key)
         try:
