@@ -99,7 +99,11 @@ def outcome(graph):
     from triptych.host.ahead.cheap_nodes import is_cheap, is_encoder
 
     with ExitStack() as stack:
-        if any("Checkpoint" in graph[one["inputs"]["clip"][0]]["class_type"] for one in graph.values() if "clip" in one["inputs"]):
+        if any(
+            "Checkpoint" in graph[one["inputs"]["clip"][0]]["class_type"]
+            for one in graph.values()
+            if "clip" in one["inputs"]
+        ):
             return "an encoder of Load Checkpoint's, which has no thin file here"
         queue = stack.enter_context(comfy_queue.queue())
         for one in graph.values():
