@@ -16,6 +16,21 @@ class PromptError(FinalError):
     """The fault lies in one prompt, so others can still be encoded."""
 
 
+class NotFiniteError(TriptychError):
+    """A pass gave NaN or infinity."""
+
+    def __init__(self, text: str, stage: str = "") -> None:
+        super().__init__(text)
+        self.stage = stage  # the first that did
+
+
+def clip_skip_advice(label: str, block: int, depth: int) -> str:
+    return (
+        f"{label} is damaged in the last {depth - block} of its {depth} blocks, which give NaN, as in some merged "
+        f"models. Leave them out with a CLIP Set Last Layer node at {block - depth - 1}, or use another file."
+    )
+
+
 def is_interrupt(error: BaseException) -> bool:
     """Whether the user has cancelled the run. Older versions of ComfyUI say so with an ordinary Exception."""
     return isinstance(error, KeyboardInterrupt) or type(error).__name__ == "InterruptProcessingException"

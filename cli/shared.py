@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..configs.recipes import PARTS
+from ..configs.recipes import PART_CHOICES
 
 DEFAULT_ENCODER = "google/flan-t5-small"
 SOURCE_HELP = "A file, folder or hub id. For one encoder of several, put its part first: clip_l=SOURCE."
@@ -22,7 +22,7 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existin
 
 def split_part(value: str) -> tuple[str | None, str]:
     part, _, rest = value.partition("=")
-    return (part, rest) if part in PARTS and "=" in value else (None, value)
+    return (part, rest) if part in PART_CHOICES and "=" in value else (None, value)
 
 
 def anchored(source: str | None) -> str | None:

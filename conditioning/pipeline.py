@@ -1,8 +1,9 @@
 """Encoders combined for a target: tokenize, cache, encode, weight, assemble."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from ..configs.recipes import Recipe, Slot
 from ..encoders.encoder import Encoder, Source
 from ..engine.joint.queued import Missed
 from ..engine.runtime import Runtime
-from ..errors import PromptError, TriptychError, check_choice
+from ..errors import NotFiniteError, PromptError, TriptychError, check_choice, clip_skip_advice
 from ..model_management import dtype_name, release_freed_memory
 from ..notices import gathering, notify
 from ..tokenizers.reader import Reading
@@ -65,6 +66,19 @@ def _finished(bound: BoundEncoder, chunks: Sequence[Pairs], output: EncoderOutpu
             missing = slot.limit - mask.shape[1]
             hidden, mask = F.pad(hidden, (0, 0, 0, missing)), F.pad(mask, (0, missing))
     return EncoderOutput(hidden, pooled, mask, output.notices)
+
+
+@contextmanager
+def _advising_clip_skip(bound: BoundEncoder) -> Iterator[None]:
+    """Some merged models have NaN in CLIP's last blocks, and were always run with a clip skip that leaves those out."""
+    try:
+        yield
+    except NotFiniteError as error:
+        slot, found = bound.slot, re.fullmatch(r"block ([1-9]\d*)", error.stage)
+        if found is None or slot.part != "clip_l" or slot.pooled not in (None, "optional"):
+            raise
+        label, depth = bound.encoder.checkpoint.bundle.label, bound.encoder.architecture.depth
+        raise TriptychError(clip_skip_advice(label, int(found[1]), depth)) from error
 
 
 @dataclass(frozen=True)
@@ -231,7 +245,8 @@ class Pipeline:
             outputs, usage = [overrides.replaced[slot.key](chunks) for chunks in prompts], []
         else:
             spec = bound.spec(overrides.layers.get(slot.key), overrides.projected, bound.needs_rows)
-            outputs, stats = encode_prompts(bound, prompts, spec, controls.weighting, runtime)
+            with _advising_clip_skip(bound):
+                outputs, stats = encode_prompts(bound, prompts, spec, controls.weighting, runtime)
             usage = [_usage(bound, chunks, stats) for chunks in prompts]
         return [_finished(bound, *pair, strength) for pair in zip(prompts, outputs, strict=True)], usage
 

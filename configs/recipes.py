@@ -208,6 +208,7 @@ RECIPES = {
 }
 TARGETS = (*RECIPES, "raw")
 PARTS = ("clip_l", "clip_g", "t5", "llm")
+PART_CHOICES = (*PARTS, *(f"{part}:{number}" for part in PARTS for number in (1, 2, 3)))  # among several of a part
 
 
 def raw_recipe(architecture: Measured) -> Recipe:

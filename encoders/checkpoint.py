@@ -23,10 +23,14 @@ class Checkpoint:
     own_folder: bool  # whether a config.json shows that the files beside it are this model's
     remarks: tuple[str, ...] = ()  # notices on how it was read
     for_stock: "Checkpoint | None" = None  # the same file with ComfyUI's settings, where it states others
+    reading: str = ""  # which of two ways to read the same tensors this is
 
     @cached_property
     def weight_set(self) -> WeightSet:
-        tables, reading = frozenset([self.architecture.embeddings]), repr((self.prefix, self.architecture))
+        tables, reading = (
+            frozenset([self.architecture.embeddings]),
+            repr((self.prefix, self.architecture, self.reading)),
+        )
         return WeightSet(self.bundle.label, self.bundle.stamps, self.weights, tables, reading)
 
     @property

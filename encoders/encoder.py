@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..configs.known_models import model_name
-from ..configs.recipes import PARTS
+from ..configs.recipes import PART_CHOICES
 from ..engine.joint.queued import QueuedPass
 from ..engine.linear import Patches, Weights
 from ..engine.placement import matrix_elements
@@ -216,11 +216,11 @@ def load(
 ) -> Encoder:
     """Read a header. `source` is a file, an index file, a folder or a hub id."""
     if part is not None:
-        check_choice("part", part, PARTS)
+        check_choice("part", part, PART_CHOICES)
     check_choice("precision", precision, PRECISIONS)
     if device != "auto":
         pick_device(device := str(device))
-    checkpoint = open_checkpoint(locate(source, subfolder, part), part)
+    checkpoint = open_checkpoint(locate(source, subfolder, part and part.partition(":")[0]), part)
     notify(*checkpoint.notices)
     runner = Runner(checkpoint.weight_set, model_name(checkpoint.architecture))
     return Encoder(checkpoint, runner, device, precision, tokenizer)

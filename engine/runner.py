@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..errors import TriptychError
+from ..errors import NotFiniteError
 from ..model_management import CPU, Numerics, exact_arithmetic, is_out_of_memory, is_out_of_ram
 from ..weights.weight_set import WeightSet
 from .joint import queued
@@ -41,9 +41,10 @@ class Runner:
             bad = "its output"
         if bad is not None:
             other_cause = " LoRAs, sliders or embeddings may also be too strong." if altered else ""
-            raise TriptychError(
+            raise NotFiniteError(
                 f"{self.name} from {self.source.label} gave NaN or infinity, first in {bad}. "
-                f"The file is probably damaged: download it again.{other_cause}"
+                f"The file is probably damaged: download it again.{other_cause}",
+                bad,
             )
 
     def _memory_with(self, others: Sequence[QueuedPass], rows: int, patches: Patches | None) -> int:

@@ -86,8 +86,8 @@ def template_text(template: str) -> str | None:
 
 
 def combine_identity(template: str | None) -> object:
-    """IS_CHANGED for a CLIP: the embeddings, and the template's file. A linked template arrives as None."""
-    return or_changed(lambda: (folders.embeddings_identity(), template_text(template or "")))
+    """What a CLIP is made again for: the embeddings, and the template's file. A linked template arrives as None."""
+    return folders.embeddings_identity(), template_text(template or "")
 
 
 def make_slider(encoder: Encoder, toward: str, away: str, name: str, overwrite: bool) -> Shown:

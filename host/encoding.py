@@ -7,12 +7,14 @@ from ..conditioning import pipeline, view
 from ..conditioning.prompts import Controls
 from ..conditioning.result import Conditioning
 from ..encoders.encoder import Encoder
+from ..notices import gathering, notify
 from . import fitting, folders, messages
 from .actions import Shown, as_text, shown, template_text
 from .ahead.upcoming import note_loaded
 from .hosted import any_clip
 from .native.clip import TriptychCLIP, new_clip
 from .native.skeleton import listener
+from .pairing.loaders import check_combined
 
 
 def combine(
@@ -37,7 +39,10 @@ def combine(
         embeddings=folders.embeddings(),
     )
     names = ", ".join(bound.encoder.name for bound in combined.encoders.values())
-    notices = [] if connected else ["No encoder is connected, so no prompt is read. Connect a Triptych loader."]
+    with gathering() as notices:
+        if not connected:
+            notify("No encoder is connected, so no prompt is read. Connect a Triptych loader.")
+        check_combined(target, connected)
     note_loaded(clip := new_clip(combined))
     return shown([f"{target}: {names or 'no encoder'}"], clip, notices=notices)
 

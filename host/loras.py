@@ -15,6 +15,7 @@ from .messages import running_node
 
 _ATTACHMENT = "triptych_lora_notices"
 _TEXT_ENCODER_KEY = re.compile(r"lora_(prior_)?te\d?_|text_encoder|te\d?\.")
+_PEFT_KEY = re.compile(r"base_model\.model\.(model\.(language_model\.)?layers|text_model|encoder\.block)\.")
 
 
 def _file_being_loaded() -> tuple[Collection[str], str | None]:
@@ -56,12 +57,14 @@ def note_lora(patcher: Any, patches: Mapping[Any, Any], accepted: list[Any], str
         cause = "is empty, or was made for an encoder of another size"
     elif any(_TEXT_ENCODER_KEY.match(key) for key in keys):
         cause = "was made for an encoder that is not loaded here"
+    elif any(_PEFT_KEY.match(key) for key in keys):
+        cause = "is saved in PEFT's form, which Load LoRA does not read"
     else:
         return
     subject = f"The LoRA {quoted(name, 200)}" if name else "A LoRA"
     notice = (
         f"{subject} changes nothing in the text encoder: its text part {cause}. "
-        "Check that it is meant for this model, or set its strength_clip to 0."
+        "Use a LoRA that was made for this model and for ComfyUI, or set its strength_clip to 0."
     )
     patcher.set_attachments(_ATTACHMENT, (*lora_notices(patcher), notice))
 

@@ -61,6 +61,11 @@ def running_node() -> Mapping[str, Any]:
     return {} if context is None else _progress().dynprompt.get_node(context.node_id)
 
 
+def running_graph() -> Graph:
+    """The graph of the run that is being executed. Call it only where `running_context` gives one."""
+    return _progress().dynprompt.get_original_prompt()
+
+
 def note_fingerprint(run: str, node_id: str, fingerprint: object) -> None:
     """Tell a node's messages apart by this too, as ComfyUI's cache does its results."""
     with _lock:

@@ -57,7 +57,7 @@ class TriptychLoadCLIP:
 
     @classmethod
     def IS_CHANGED(cls, **inputs: Any) -> object:
-        return actions.or_changed(lambda: loading.identity(_call(inputs)))
+        return actions.or_changed(lambda: (loading.identity(_call(inputs)), loading.running_models_identity()))
 
     def load(self, **inputs: Any) -> actions.Shown:
         with gathering() as notices:

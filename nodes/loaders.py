@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..configs.recipes import PARTS
+from ..configs.recipes import PART_CHOICES
 from ..host import actions, fitting, folders
 from .inputs import CATEGORY, ENCODER, OVERWRITE, PRECISION, Inputs, declare, device_choice, encoder_file
 
@@ -64,7 +64,10 @@ class TriptychLoadEncoder(_Loader):
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
-        part = declare(["auto", *PARTS], "Which encoder to take from a file that holds several.")
+        part = declare(
+            ["auto", *PART_CHOICES],
+            "Which encoder to take from a file that holds several. clip_l:2 is its second CLIP-L.",
+        )
         return {"required": {**super().INPUT_TYPES()["required"], "part": part}}
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..configs.recipes import PARTS, TARGETS
 from ..host import actions
+from ..host.hosted import loading
 from .inputs import CATEGORY, ENCODER, STAND_IN, Inputs, declare, encoding
 
 
@@ -15,7 +16,7 @@ class _Joiner:
 
     @classmethod
     def IS_CHANGED(cls, template: str | None = None, **others: Any) -> object:
-        return actions.combine_identity(template)
+        return actions.or_changed(lambda: (actions.combine_identity(template), loading.running_models_identity()))
 
 
 class TriptychSD3(_Joiner):

@@ -78,14 +78,20 @@ def _texts(inputs):
 
 def run(node, **inputs):
     """A node's outputs. As in a server, ComfyUI's executor says meanwhile which node it is running."""
+    return run_in({"1": {"class_type": node, "inputs": _texts(inputs)}}, "1", inputs)
+
+
+def run_in(whole_graph, node_id, inputs=None):
+    """The outputs of this one node of a graph, by default on the inputs that it has there."""
     import nodes
     import torch
     from comfy_execution import graph, progress, utils
 
+    node, inputs = whole_graph[node_id]["class_type"], whole_graph[node_id]["inputs"] if inputs is None else inputs
     kind = sys.modules["triptych"].NODE_CLASS_MAPPINGS[node] if "Triptych" in node else nodes.NODE_CLASS_MAPPINGS[node]
     run_id = f"run {next(_runs)}"
-    progress.reset_progress_state(run_id, graph.DynamicPrompt({"1": {"class_type": node, "inputs": _texts(inputs)}}))
-    with torch.inference_mode(), utils.CurrentNodeContext(run_id, "1"):
+    progress.reset_progress_state(run_id, graph.DynamicPrompt(whole_graph))
+    with torch.inference_mode(), utils.CurrentNodeContext(run_id, node_id):
         out = kind.execute(**inputs) if hasattr(kind, "define_schema") else getattr(kind(), kind.FUNCTION)(**inputs)
     return out.get("result", ()) if isinstance(out, dict) else getattr(out, "result", out)
 

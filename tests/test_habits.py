@@ -16,6 +16,11 @@ MISTAKES = [
     ("fog:1.4", 'Write "(fog:1.4)"'),
     ("a lake, thick fog:1.4, dawn", 'Write "(fog:1.4)"'),
     ("(fog:1.4, rain:1.2)", 'Write "(fog:1.4)"'),
+    ("(red:1.2:1.3) fox", "has two weights"),
+    ("(red: 1.2 : 0.8)", "has two weights"),
+    ("embeddings:bad_hands", 'write "embedding:bad_hands"'),
+    ("fox, Embedding:bad_hands", 'write "embedding:bad_hands"'),
+    ("embedding：bad_hands", 'write "embedding:bad_hands"'),
     ("(red:1.3 fox)", 'Write "(red:1.3)"'),
     ("（red：1.3) fox", 'Write "(red:1.3)"'),
     ("(red:1..3)", 'Write "(red:1.3)"'),
@@ -67,6 +72,12 @@ def test_the_advised_spellings_are_clean():
     advised = [spelling for notice in notices for spelling in re.findall(r'[Ww]rite "(.*?)"', notice)]
     assert len(advised) > 20
     assert [notice for spelling in advised for notice in lint(spelling, "comfy", weights=True)] == []
+
+
+@pytest.mark.parametrize("prompt", ["a (red:1.3 fox", "a (red:1.3) fox", "（red：1.3）"])
+def test_a_weight_on_a_model_that_takes_none(prompt):
+    (notice,) = lint(prompt, "comfy", weights=False)
+    assert "takes no weights" in notice
 
 
 def test_two_mistakes_get_two():

@@ -226,6 +226,7 @@ def as_gguf(path, state):
     [
         ("conditioner.embedders.1.transformer.", "text_projection", True, False),
         ("cond_stage_model.1.transformer.", "text_model.text_projection", True, True),
+        ("cond_stage_model.1.transformer.", "text_model.text_projection", False, True),
         ("text_encoders.clip_g.transformer.", "text_model.text_projection", False, False),
     ],
 )
@@ -239,11 +240,14 @@ def test_a_quantised_projection_from_stable_diffusion_cpp(tiny, tmp_path, prefix
     left["text_projection.weight"] = left.pop(name).T if transposed else left.pop(name)
     ids = [49406, 320, 3240, 49407]
     expected = torch.func.functional_call(tiny.model("clip"), left, torch.tensor([ids])).text_embeds[0]
-    encoder = triptych.load(tmp_path / "xl.gguf")
+    if doubt:
+        with pytest.raises(triptych.TriptychError, match=r"clip_\w:1 if .* single-file checkpoint, or clip_\w:2 if"):
+            triptych.load(tmp_path / "xl.gguf")
+    encoder = triptych.load(tmp_path / "xl.gguf", f"clip_l:{1 if transposed else 2}" if doubt else None)
     job, spec = Job(tuple(ids), pool=3), OutputSpec(None, pooled="projected")
     (out,), _ = encoder.run([job], spec, *encoder.resolve(Runtime()), Runtime())
     assert_close(out["pooled"], expected)
-    assert len(encoder.checkpoint.notices) == doubt
+    assert encoder.checkpoint.notices == []
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32, np.int8])
@@ -330,3 +334,17 @@ def test_no_new_download_is_advised_where_it_cannot_help(tmp_path, content, mess
     with pytest.raises(TriptychError, match=message) as caught:
         triptych.load(tmp_path / "a.bin")
     assert "again" not in str(caught.value)
+
+
+def test_two_clips_of_one_kind_can_be_chosen_by_number(tiny, tmp_path):
+    first = tiny.state("clip")
+    second = {key: -tensor for key, tensor in first.items()}
+    save_file(prefixed("a.", first) | prefixed("b.", second), path := tmp_path / "merge.safetensors")
+    with pytest.raises(triptych.TriptychError, match='set part to clip_l:1 for "a.", or clip_l:2 for "b."'):
+        triptych.load(path, "clip_l")
+    ids = torch.tensor([[49406, 320, 49407]])
+    for part, state in (("clip_l:1", first), ("clip_l:2", second)):
+        expected = torch.func.functional_call(tiny.model("clip"), state, ids).last_hidden_state
+        assert_close(triptych.load(path, part).hidden_states(ids), expected)
+    with pytest.raises(triptych.TriptychError, match="has no clip_l:3"):
+        triptych.load(path, "clip_l:3")

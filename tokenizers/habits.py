@@ -79,6 +79,10 @@ def _name_with_brackets(match: re.Match[str]) -> str:
     return f"The brackets of {shown(match[0])} are read as emphasis. To keep them as text, write {_escaped(match[0])}."
 
 
+def _takes_no_weights(match: re.Match[str]) -> str:
+    return f"{shown(match[0])} is read as text: this model takes no weights. Say in words what matters."
+
+
 def _in_prose(match: re.Match[str]) -> bool:
     """Among sentences, AND is emphasis and {{name}} is a placeholder. The look is bounded, like the patterns."""
     return _SENTENCES.search(match.string, max(0, match.start() - 500), match.end() + 500) is not None
@@ -125,6 +129,12 @@ COMMANDS = (
         r"(?i)<(?:embed|embedding):([^<>\s]{1,200})>",
         lambda match: f"{shown(match[0])} is read as text here. Write {shown('embedding:' + match[1])}.",
     ),
+    _habit(
+        r"(?<![\w<])(?!embedding:)(?i:embed{1,2}ings?|embeds?|emb)[:：;](?P<name>[^\s,():]{1,200})",
+        lambda match: (
+            f"{shown(match[0])} is read as text. For an embedding, write {shown('embedding:' + match['name'])}."
+        ),
+    ),
     _as_text(r"<(?:segment|wildcard|random|region|preset):[^<>]{1,200}>", "It is SwarmUI's. Remove it."),
     _as_text(
         r"(?<!\S)(?:(?:--|—)(?:ar|aspect|v|q|s|c|stylize|chaos|style|niji|no|seed|sref|cref|iw) [^\s()]{1,40} ?){1,20}",
@@ -154,6 +164,10 @@ MISSPELLED_WEIGHTS = (
 
 # These give a weight that was not meant, or none. They assume that the brackets match.
 MISREAD_BRACKETS = (
+    _habit(
+        rf"\({WORDS}?{_LETTER}:\s?{_USUAL_WEIGHT}\s?:\s?{NUMBER}\s?\)",
+        lambda match: f"{shown(match[0])} has two weights, and only the last counts. Keep one.",
+    ),
     _habit(r"\([^()]{1,200}[\s>]:(?P<weight>[30])\)", _emoticon),
     _habit(r"\((?:[^()]{0,200}[^()\w.])?\d{1,4}(?:\.\d{1,3})?:(?P<weight>\d{1,4})\)", _read_as_weight),
     _habit(rf"\({WORDS}:\s?(?P<weight>[+-]?[1-9]\d{{1,9}})\s?\)", _huge_weight),
@@ -179,7 +193,9 @@ A1111_ONLY = (
 NO_SYNTAX = (
     _habit(
         rf"\({WORDS}(?::\s?-?\d?\.\d{{1,3}}|(?<={_LETTER}):-?\d)\s?\)",
-        lambda match: f"{shown(match[0])} is read as text: this model takes no weights. Say in words what matters.",
+        _takes_no_weights,
     ),
+    _habit(rf"\({WORDS}?{_LETTER}:{_USUAL_WEIGHT}(?![\w.])(?![^()]{{0,200}}\))", _takes_no_weights),  # left open
+    _habit(rf"（{WORDS}[:：]{_USUAL_WEIGHT}[)）]|\({WORDS}：{_USUAL_WEIGHT}[)）]", _takes_no_weights),
     _habit(r"\bBREAK\b", lambda match: "BREAK is read as text: this model takes no prompt syntax. Remove it."),
 )

@@ -92,7 +92,9 @@ class Reader:
     def _remarks(self, text: str, syntax: str, groups: list[Group], embeddings: Embeddings) -> list[str]:
         notices, rest = examine(text, syntax, self.slot.weights)
         if syntax != "plain":
-            notices += remarks.control_tokens(text, self.vocabulary.special_pattern)
+            notices += remarks.control_tokens(text, self.vocabulary.special_pattern, has_plain_syntax=True)
+            if self.slot.own_turns and self.slot.crop:
+                notices += remarks.lost_turn(text)
             rest = remarks.WELL_KNOWN_SPECIALS.sub(" ", rest)
             if self.slot.embeddings:
                 notices += remarks.bare_embeddings(text, embeddings)

@@ -1,12 +1,14 @@
 """Notices about embeddings and vocabularies, in the same words for our own tokenizers and for ComfyUI's."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ..errors import first_few, quoted
 from .embeddings import KEYWORD, Embeddings, Use
 
 _WEIGHTED_NAME = re.compile(r":\d?\.?\d{1,3}$")
+_LIKE_A_CONTROL_TOKEN = re.compile(r"<\|\w{1,40}\|>")
+_TURN = "<|im_start|>"
 WELL_KNOWN_SPECIALS = re.compile(r"<\|endoftext\|>|</s>|<\|eot_id\|>")
 
 
@@ -38,11 +40,31 @@ def no_embeddings(text: str, encoder: str) -> Iterator[str]:
         yield f'"{KEYWORD}" is read as text: {encoder} takes no embeddings. Remove it.'
 
 
-def control_tokens(text: str, *patterns: re.Pattern[str]) -> Iterator[str]:
+def control_tokens(text: str, *patterns: re.Pattern[str], has_plain_syntax: bool = False) -> Iterator[str]:
+    """`has_plain_syntax` says whether Triptych Encode can keep them as text for this encoder."""
+    other_way = ", or encode with the Triptych Encode node and its plain syntax" if has_plain_syntax else ""
     if found := sorted({token for pattern in (WELL_KNOWN_SPECIALS, *patterns) for token in pattern.findall(text)}):
         yield (
             f"The prompt holds the control token {first_few(map(quoted, found))}, which an encoder that knows it "
-            "does not read as text. Remove it, or use plain syntax."
+            f"does not read as text. Remove it{other_way}."
+        )
+
+
+def unknown_control_tokens(text: str, is_known: Callable[[str], bool]) -> Iterator[str]:
+    written = dict.fromkeys(_LIKE_A_CONTROL_TOKEN.findall(WELL_KNOWN_SPECIALS.sub(" ", text)))
+    if unknown := [token for token in list(written)[:32] if not is_known(token)]:
+        yield (
+            f"{first_few(map(quoted, unknown))} is no control token for this encoder, and is read letter by letter. "
+            "Check its spelling, or update ComfyUI if the model's makers use it."
+        )
+
+
+def lost_turn(text: str) -> Iterator[str]:
+    """For a model whose output is cut before the second turn of a chat, where its own template has the prompt."""
+    if text.startswith(f"{_TURN}user") and text.count(_TURN) > 1:
+        yield (
+            "The prompt is written as a chat, and this model drops a chat's first turn, so most of the text is lost. "
+            f"Write the prompt alone, with no {quoted(_TURN)}."
         )
 
 

@@ -8,11 +8,12 @@ import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import FileIO
 from pathlib import Path
 
 from ..errors import FinalError, TriptychError
+from .gaps import GapCheck, Matrix
 
 SAMPLES, SAMPLE_BYTES = 128, 32  # few enough for a cold hard disk
 
@@ -50,14 +51,17 @@ class Stamp:
     status: tuple[int, ...]
     spots: tuple[tuple[int, int], ...]
     digest: str
+    gaps: GapCheck = field(compare=False, repr=False)
 
     @classmethod
-    def take(cls, path: Path, seen: tuple[int, ...], header_size: int, middles: Sequence[int]) -> "Stamp":
+    def take(
+        cls, path: Path, seen: tuple[int, ...], header_size: int, middles: Sequence[int], matrices: Sequence[Matrix]
+    ) -> "Stamp":
         """`seen` is the status from before the header was read, and `middles` are offsets inside the tensors."""
         step = -(-len(middles) // SAMPLES) or 1
         spots = ((0, header_size), *((offset, SAMPLE_BYTES) for offset in sorted(middles)[::step]))
         with opened(path) as file:
-            stamp = cls(path, seen, spots, _digest(file, spots))
+            stamp = cls(path, seen, spots, _digest(file, spots), GapCheck(path, seen[0], matrices))
             if not stamp.fits(file):
                 raise stamp.changed()
         return stamp

@@ -8,7 +8,7 @@ import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from ..errors import FinalError
+from . import gaps
 from .identity import Stamp, opened
 
 _POPULATE_READ = 22  # of madvise, since Linux 5.14
@@ -183,6 +184,23 @@ class Files:
         return part
 
     def read(self, path: Path, offset: int, size: int) -> torch.Tensor:
+        """These bytes. It raises if they lie in a gap of an unfinished download."""
+        data = self._read(path, offset, size)
+        if size >= gaps.SMALLEST_READ and (places := gaps.suspects(data.numpy())):
+            self.examine(path, [offset + place for place in places])
+        return data
+
+    def examine(self, path: Path, places: Sequence[int]) -> None:
+        """Raise if one of these places in the file lies in a gap."""
+        with opened(path) as file:  # anew, so that no other thread moves its position
+
+            def read(offset: int, size: int) -> bytes:
+                file.seek(offset)
+                return file.read(size)
+
+            self._stamps[path].gaps.examine(read, places)
+
+    def _read(self, path: Path, offset: int, size: int) -> torch.Tensor:
         file, mapping = self._opened(path)
         if mapping is not None:
             return self._from_mapping(path, mapping, offset, size)

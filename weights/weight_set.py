@@ -1,15 +1,20 @@
 """Named weights from any files: all that the engine is told about a model."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from .bundle import Bundle
+from .gaps import STRIDE
 from .identity import Stamp
 from .mapping import Files
 from .weight import Weight
+
+_LOOKS = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +41,19 @@ class WeightSet:
     def verify(self) -> None:
         for stamp in self.stamps:
             stamp.verify()
+
+    def look_for_gaps(self) -> None:
+        """For weights that another program reads: look at a few thousand evenly spread places, and raise for a gap."""
+        formats = [weight.format for name, weight in self.weights.items() if name not in self.tables]
+        tensors = [one for format in formats for one in (format.stored, *format.scales) if one.loaded is None]
+        step = max(sum(stored.size for stored in tensors) // _LOOKS, STRIDE)
+        places: dict[Path, set[int]] = defaultdict(set)
+        for stored in tensors:
+            for offset, size in stored.extents:
+                places[stored.path].update(range(offset + -offset % step, offset + size, step))
+        with self.files(mapped=False) as files:
+            for path in places:
+                files.examine(path, sorted(places[path]))
 
     def content_digest(self) -> str:
         """A hash of all the weights, which stays the same when the file is copied or moved. Encoded sets store it."""

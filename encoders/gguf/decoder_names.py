@@ -10,6 +10,7 @@ from ...weights.quant.derived import Derived
 from ...weights.quant.extended import Extended
 from ...weights.weight import Weight
 from ..models.layouts import interleaved_halves
+from .linear_attention import LinearAttention
 
 _OUTSIDE_BLOCKS = {
     "token_embd": "model.embed_tokens",
@@ -27,6 +28,7 @@ _LLAMA_BLOCK = {
     "ffn_norm": "post_attention_layernorm",
     **{f"ffn_{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")},
 }
+_QWEN35_BLOCK = {**_LLAMA_BLOCK, "post_attention_norm": "post_attention_layernorm"}
 _GEMMA_BLOCK = {
     **_LLAMA_BLOCK,
     "post_attention_norm": "post_attention_layernorm",
@@ -41,6 +43,7 @@ _GEMMA4_BLOCK = {
     "layer_output_scale": "layer_scalar",
 }
 _KEY = re.compile(r"(?:blk\.(?P<block>\d+)\.)?(?P<module>\w+)\.(?P<leaf>weight|bias)")
+_IN_BLOCK = re.compile(r"blk\.(?P<block>\d+)\.(?P<name>.+)")
 _ROPE_TABLE = "rope_freqs.weight"  # stock has its own rope
 _SPARE_ROWS = 1024  # a vocabulary is rounded up by less than this
 
@@ -51,11 +54,13 @@ class _Dialect:
     interleaved: bool = False  # the halves of each query and key head
     norms_plus_one: bool = False  # the model adds 1 to its norms' weights, and the converter has done so already
     table_rows: int = 0  # the converter may cut off the rows that no token uses
+    has_linear_attention: bool = False
 
 
 DIALECTS = {
     **dict.fromkeys(("llama", "mistral3"), _Dialect(_LLAMA_BLOCK, interleaved=True)),
     **dict.fromkeys(("qwen2", "qwen2vl", "qwen3", "qwen3vl"), _Dialect(_LLAMA_BLOCK)),
+    "qwen35": _Dialect(_QWEN35_BLOCK, norms_plus_one=True, has_linear_attention=True),
     "gemma2": _Dialect(_GEMMA_BLOCK, norms_plus_one=True),
     "gemma3": _Dialect(_GEMMA_BLOCK, norms_plus_one=True, table_rows=262_208),
     "gemma4": _Dialect(_GEMMA4_BLOCK),
@@ -86,11 +91,28 @@ def _stock_name(bundle: Bundle, key: str, dialect: _Dialect) -> str:
     module = found and (_OUTSIDE_BLOCKS if found["block"] is None else dialect.block).get(found["module"])
     if found is None or module is None:
         raise TriptychError(
-            f"{bundle.label} has the tensor {quoted(key)}, for which ComfyUI's models have no place, and would be "
-            "wrong without it. Use the file that the workflow's notes name."
+            f"{bundle.label} has a part for which ComfyUI's models have no place, and would be wrong without it "
+            f"({quoted(key)}). Use a safetensors version of the model."
         )
     block = "" if found["block"] is None else f"model.layers.{found['block']}."
     return block + module + ("" if module == "layer_scalar" else f".{found['leaf']}")
+
+
+def _linear_attention(bundle: Bundle, architecture: str) -> tuple[dict[str, Weight], set[str]]:
+    """Its weights, and the keys that are thereby dealt with. The blocks that only draft tokens count among those."""
+    attention = LinearAttention.stated_in(bundle.metadata, architecture)
+    if attention is None:
+        raise TriptychError(f"{bundle.label} does not state the sizes of its attention. Use another GGUF.")
+    places = [found for key in bundle.tensors if (found := _IN_BLOCK.fullmatch(key))]
+    drafting = {place["block"] for place in places if place["name"].startswith("nextn.")}
+    weights, done = {}, {place[0] for place in places if place["block"] in drafting}
+    for place in places:
+        if place[0] not in done and bundle.tensors[place[0]].shape:
+            (weight := bundle.weight(place[0])).check(bundle.label, place[0])
+            for name, part in (attention.weights(place["name"], weight) or {}).items():
+                weights[f"model.layers.{place['block']}.linear_attn.{name}"] = part
+                done.add(place[0])
+    return weights, done
 
 
 def decoder_weights(bundle: Bundle, architecture: str) -> dict[str, Weight]:
@@ -99,10 +121,11 @@ def decoder_weights(bundle: Bundle, architecture: str) -> dict[str, Weight]:
             f"{bundle.label} has the GGUF architecture {quoted(architecture)}, which this loader does not read. "
             "Use a safetensors version of the model."
         )
-    dialect, weights = DIALECTS[architecture], {}
+    dialect = DIALECTS[architecture]
+    weights, done = _linear_attention(bundle, architecture) if dialect.has_linear_attention else ({}, set())
     head_size = _head_size(bundle, architecture) if dialect.interleaved else 0
     for key in bundle.tensors:
-        if key == _ROPE_TABLE:
+        if key == _ROPE_TABLE or key in done:
             continue
         name, weight = _stock_name(bundle, key, dialect), bundle.weight(key)
         weight.check(bundle.label, key)

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,10 +48,9 @@ def _byte_of_letter() -> dict[str, int]:
     return {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
 
 
-def _tekken(metadata: Mapping[str, Any]) -> bytes:
+def tekken(tokens: Sequence[str], first_word: int) -> bytes:
     """Mistral's tekken.json: the control tokens, and then the words in the order of their merges."""
-    ggml, alphabet = entries(metadata), _byte_of_letter()
-    tokens, first_word = ggml["tokens"].tolist(), ggml["token_type"].tolist().index(NORMAL)
+    alphabet = _byte_of_letter()
     words = (base64.b64encode(bytes(alphabet[letter] for letter in token)).decode() for token in tokens[first_word:])
     data = {
         "config": {"default_num_special_tokens": first_word, "default_vocab_size": len(tokens)},
@@ -59,6 +58,11 @@ def _tekken(metadata: Mapping[str, Any]) -> bytes:
         "special_tokens": [{"rank": rank, "token_str": token} for rank, token in enumerate(tokens[:first_word])],
     }
     return json.dumps(data).encode()
+
+
+def _tekken(metadata: Mapping[str, Any]) -> bytes:
+    ggml = entries(metadata)
+    return tekken(ggml["tokens"].tolist(), ggml["token_type"].tolist().index(NORMAL))
 
 
 def _wanted(bundle: Bundle, architecture: str) -> tuple[str, str, Callable[[Mapping[str, Any]], bytes]] | None:

@@ -1,5 +1,6 @@
 """From a path to a Checkpoint: found, measured and checked from the headers alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -32,6 +33,7 @@ class Candidate:
     bundle: Bundle
     found: Found
     measured: Architecture
+    reading: str = ""  # when this is the right one, of two ways to read the same tensors
 
     def __str__(self) -> str:
         return f"{model_name(self.measured)} ({self.measured.part})"
@@ -94,7 +96,7 @@ class Candidate:
         for name, rule in self.found.rules.items():
             if rule.order and name in weights:
                 weights[name] = weights[name].rearranged(order=rule.order(architecture, weights[name].shape[0]))
-        return Checkpoint(self.bundle, self.found.prefix, architecture, weights, own_folder)
+        return Checkpoint(self.bundle, self.found.prefix, architecture, weights, own_folder, reading=self.reading)
 
     def _as_stated(self, config: Config, own_folder: bool) -> Checkpoint:
         """As transformers reads it: fewer stated blocks than the file has leave the last ones out."""
@@ -121,6 +123,23 @@ class Candidate:
         )
         return replace(stock, remarks=(*checkpoint.remarks, notice))
 
+    def _only_for_stock(self, config: Config, own_folder: bool, error: TriptychError) -> Checkpoint:
+        """A model that ComfyUI knows, with a rope scaling that we cannot run and it ignores. Any other is an error."""
+        rope = config_json.first_of(config, "rope_parameters", "rope_scaling")
+        if not isinstance(rope, dict) or recognise(self.measured) is None:
+            raise error
+        unscaled = {name: value for name, value in rope.items() if name == "rope_theta"}
+        plain = self._as_stated({**config, "rope_parameters": unscaled, "rope_scaling": None}, own_folder)
+        stock = self._as_stock(plain) or plain
+        notice = (
+            f"The settings of {self.bundle.label} state a rope scaling. ComfyUI does not read that for "
+            f"{model_name(plain.architecture)}, and a target follows ComfyUI."
+        )
+        table = next(name for name, parameter in plain.architecture.parameters.items() if parameter.role == "table")
+        refused = Weight(Absent.of(self.bundle.path, plain.architecture.shape(table), str(error)))
+        stock = replace(stock, remarks=(*stock.remarks, notice))
+        return replace(plain, weights={**plain.weights, table: refused}, for_stock=stock)
+
     def _overruled(self, checkpoint: Checkpoint, beside: Config) -> list[str]:
         """A notice, if a config.json says otherwise than the settings inside the file."""
         try:
@@ -144,24 +163,50 @@ class Candidate:
         return keys
 
     def open(self) -> Checkpoint:
-        bundle, rules = self.bundle, self.found.rules
+        bundle = self.bundle
         bundle.refuse_foreign_formats(self.found.prefix)
         bundle.refuse_unfinished(self._never_zero)
         for name, weight in self.found.weights.items():
             weight.check(bundle.label, name)
         stated = read_stated(bundle, self.measured, bool(self.found.layout.gguf))
         self._refuse_lookalikes()
-        checkpoint = self._as_stated(stated.config, own_folder=stated.inside is None and stated.beside is not None)
-        remarks = [*stated.notices, *(rule.doubt.format(bundle.label) for rule in rules.values() if rule.doubt)]
+        own_folder = stated.inside is None and stated.beside is not None
+        try:
+            checkpoint = self._as_stated(stated.config, own_folder)
+        except TriptychError as error:
+            return self._only_for_stock(stated.config, own_folder, error)
+        remarks = list(stated.notices)
         if stated.inside is not None and stated.beside is not None:
             remarks += self._overruled(checkpoint, stated.beside)
         checkpoint = replace(checkpoint, remarks=tuple(remarks))
         return replace(checkpoint, for_stock=self._as_stock(checkpoint))
 
 
+def _readings(candidate: Candidate) -> list[Candidate]:
+    """Two, where the file does not show which way round a matrix lies."""
+    found = candidate.found
+    for name, rule in found.rules.items():
+        if rule.doubt:
+            turned = candidate.bundle.weight(rule.key).rearranged(not rule.transposed)
+            other = replace(found, weights={**found.weights, name: turned})
+            return [replace(candidate, reading=rule.doubt[0]), replace(candidate, found=other, reading=rule.doubt[1])]
+    return [candidate]
+
+
 def candidates(bundle: Bundle) -> list[Candidate]:
     held = [Candidate(bundle, found, _with_stated_flags(measure(found), bundle, {})) for found in discover(bundle)]
-    return without_leftovers(held, bundle.tensors)
+    return [one for candidate in without_leftovers(held, bundle.tensors) for one in _readings(candidate)]
+
+
+def refuse_rivals(label: str, rivals: Sequence[Candidate]) -> None:
+    """Raise if there are several for one part, and say how to choose."""
+    if len(rivals) > 1:
+        part, ways = rivals[0].measured.part, [one.reading or f"for {quoted(one.found.prefix)}" for one in rivals]
+        choices = ", or ".join(f"{part}:{number} {way}" for number, way in enumerate(ways, 1))
+        raise TriptychError(
+            f"{label} can give more than one {model_name(rivals[0].measured)}, and does not show which is right. "
+            f"In Triptych Load Encoder or triptych.load, set part to {choices}."
+        )
 
 
 def where_it_fits(*architectures: Architecture) -> str:
@@ -171,14 +216,22 @@ def where_it_fits(*architectures: Architecture) -> str:
 
 
 def open_checkpoint(path: Path, part: str | None = None) -> Checkpoint:
+    """`part` may end in a number, as in clip_l:2, which chooses among several of that part."""
+    part, _, number = (part or "").partition(":")
     bundles = open_bundles(path)
     held = [candidate for bundle in bundles for candidate in candidates(bundle)]
     if not held:
         raise no_encoder(bundles[0])
-    wanted = [candidate for candidate in held if part in (None, candidate.measured.part)]
-    if len(wanted) == 1:
+    wanted = [candidate for candidate in held if part in ("", candidate.measured.part)]
+    if len(wanted) == 1 and not number:
         return wanted[0].open()
+    if number and int(number) <= len(wanted):
+        return wanted[int(number) - 1].open()
     label, listed = bundles[0].label if len(bundles) == 1 else path.name, ", ".join(map(str, held))
+    if wanted and number:
+        raise TriptychError(f"{label} has no {part}:{number}. Set part to {part}.")
+    if len({candidate.measured.part for candidate in wanted}) == 1:
+        refuse_rivals(label, wanted)
     if wanted:
         raise TriptychError(f"{label} holds several encoders: {listed}. Choose one with part.")
     advice = where_it_fits(held[0].measured) if len(held) == 1 else "Choose another file."

@@ -1,4 +1,4 @@
-"""Find an encoder's vocabulary: the one named, one that ships, in the checkpoint, beside it, then in the host."""
+"""Find an encoder's vocabulary: the one named, one that ships, its own, the host's, then any that fits beside it."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -49,8 +49,10 @@ def _nearby(checkpoint: Checkpoint, host_folders: Sequence[Path]) -> Iterator[tu
     if ENCODER_FOLDER.fullmatch(folder.name):
         sibling = folder.with_name(folder.name.replace("text_encoder", "tokenizer"))
         yield from ((file, True) for file in _in_folder(sibling, checkpoint))
-    yield from ((file, checkpoint.own_folder) for file in _in_folder(folder, checkpoint))
-    for other in (folder / "tokenizer", folder / "google" / "umt5-xxl", *host_folders):  # the second is Wan's release
+    if checkpoint.own_folder:
+        yield from ((file, True) for file in _in_folder(folder, checkpoint))
+    # In a folder that models share, a file may be another's. The last place is that of Wan's release.
+    for other in (*host_folders, folder, folder / "tokenizer", folder / "google" / "umt5-xxl"):
         yield from ((file, False) for file in _in_folder(other, checkpoint))
 
 

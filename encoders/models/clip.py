@@ -50,10 +50,7 @@ _OPEN_CLIP = (
 )
 # stable-diffusion.cpp gives both forms of the projection one name, and leaves their values as they were.
 _CPP_PROJECTION = Rule("text_projection.weight", "text_model.text_projection")
-_CPP_DOUBT = (
-    "{} has stable-diffusion.cpp's names, which do not show which way round its text_projection lies. It is read as "
-    "that of a single-file checkpoint; if the file was converted from a diffusers folder, its pooled vector is wrong."
-)
+_CPP_DOUBT = ("if it was converted from a single-file checkpoint", "if it was converted from a diffusers folder")
 _HUGGING_FACE = (
     replace(_BARE_PROJECTION, under=""),  # in an encoder's own file ComfyUI prefers it to text_projection.weight
     *same_names(PARAMETERS),

@@ -20,7 +20,7 @@ class Rule:
     tail: tuple[int, str] | None = None  # from this row on, the rows of this key, where the file has it
     unless: str | None = None  # a key that tells a variant to which the rule does not apply
     under: str | None = None  # a pattern for the only prefixes under which it applies
-    doubt: str | None = None  # a notice for a file that is read by this rule; {} stands for its name
+    doubt: tuple[str, str] | None = None  # for which files it holds, and for which the transposed does
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,8 @@ def _home(kind: Any) -> Path:
     return Path(getattr(method, "__func__", method).__code__.co_filename)
 
 
-def _is_stocks(kind: Any) -> bool:
+def is_stocks(kind: Any) -> bool:
+    """Whether this node class is ComfyUI's own, and no pack has replaced its code."""
     is_a_packs = getattr(kind, "RELATIVE_PYTHON_MODULE", "").startswith("custom_nodes")
     home = _home(kind)
     return not is_a_packs and (home == _COMFY / "nodes.py" or home.parent == _COMFY / "comfy_extras")
@@ -42,7 +43,7 @@ def is_cheap(name: str) -> bool:
     kind = nodes.NODE_CLASS_MAPPINGS.get(name)
     try:
         is_plain = _home(kind).stem in _PLAIN_FILES and not getattr(kind, "OUTPUT_NODE", False)
-        return (is_plain or name in _CHEAP) and _is_stocks(kind)
+        return (is_plain or name in _CHEAP) and is_stocks(kind)
     except AttributeError:
         return False
 
@@ -57,7 +58,7 @@ def is_encoder(name: str) -> bool:
     kind = nodes.NODE_CLASS_MAPPINGS.get(name)
     try:
         gives = "CONDITIONING" in kind.RETURN_TYPES[:1] or name.startswith("TextGenerate")
-        is_known = gives and (_is_stocks(kind) or _home(kind).parent == _OUR_NODES)
+        is_known = gives and (is_stocks(kind) or _home(kind).parent == _OUR_NODES)
         return is_known and not getattr(kind, "OUTPUT_NODE", False) and _takes_a_clip(kind)
     except (AttributeError, TypeError):
         return False

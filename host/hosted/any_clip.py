@@ -1,6 +1,6 @@
 """Triptych Encode and Triptych Inspect on a CLIP that has stock's tokenizer: a hosted one, or stock's own."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import comfy.sd
@@ -22,9 +22,10 @@ from .prompts import (
     takes_weights,
     tokenizer_of,
     used_keys,
+    weights_in,
 )
 
-_USE_OUR_LOADERS = "Load the encoders one by one, and join them with Triptych SD3 or Triptych Combine."
+_USE_OUR_LOADERS = "load the encoders one by one, and join them with Triptych SD3 or Triptych Combine."
 
 
 def _check_is_clip(clip: object) -> None:
@@ -47,7 +48,7 @@ def _in_comfy_syntax(clip: Any, text: str, syntax: str) -> str:
         return _escaped(text)
     segments = parse(text, syntax)
     if any(segment.breaks for segment in segments):
-        notify(f"With this CLIP, BREAK is left out and starts no new chunk. {_USE_OUR_LOADERS}")
+        notify(f"With this CLIP, BREAK is left out and starts no new chunk. For that, {_USE_OUR_LOADERS}")
     return "".join(_escaped(s.text) if s.weight == 1 else f"({_escaped(s.text)}:{s.weight!r})" for s in segments)
 
 
@@ -67,6 +68,18 @@ def _part_of(key: str) -> str:
     return "t5" if "t5" in key else "llm"
 
 
+def _refuse_what_cannot_apply(controls: Controls, parts: Collection[str], tokens: Any) -> None:
+    """Raise for a weighting or strength that would change the result, since stock's CLIP knows neither."""
+    if controls.weighting != "comfy" and any(weight != 1 for weight in weights_in(tokens)):
+        raise TriptychError(
+            f"This CLIP cannot apply the {controls.weighting} weighting. Set weighting to comfy, or {_USE_OUR_LOADERS}"
+        )
+    for part in (part for part, strength in controls.strengths.items() if strength != 1):
+        if part in parts or not parts:
+            raise TriptychError(f"This CLIP cannot apply {part}_strength. Set it to 1, or {_USE_OUR_LOADERS}")
+        notify(f"{part}_strength is not used: this CLIP has no such encoder.")
+
+
 def encode(clip: Any, text: str, controls: Controls) -> tuple[Any, list[str], list[str]]:
     """The conditioning, the report's lines, and the notices."""
     _check_is_clip(clip)
@@ -84,10 +97,7 @@ def encode(clip: Any, text: str, controls: Controls) -> tuple[Any, list[str], li
         if controls.texts and {"l", "g"} <= tokens.keys():  # they are joined row by row
             count, empty = max(len(tokens["l"]), len(tokens["g"])), _tokens(clip, "", "comfy")
             tokens |= {key: tokens[key] + empty[key] * (count - len(tokens[key])) for key in ("l", "g")}
-        if controls.weighting != "comfy":
-            notify(f"With this CLIP, weighting stays comfy. {_USE_OUR_LOADERS}")
-        for part in (part for part, strength in controls.strengths.items() if strength != 1):
-            notify(f"With this CLIP, {part}_strength is not applied. {_USE_OUR_LOADERS}")
+        _refuse_what_cannot_apply(controls, parts, tokens)
     conditioning = clip.encode_from_tokens_scheduled(tokens)
     lines = [f"{encoder['name']}: {token_count(encoder)} tokens" for encoder in _shown(clip, tokens)]
     if isinstance(clip, HostedCLIP):

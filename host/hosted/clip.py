@@ -3,12 +3,14 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import comfy.model_patcher
 import torch
 
-from ...errors import TriptychError
+from ...errors import FinalError, TriptychError
 from ...notices import gathering, log, notify
 from ...tokenizers.syntax import check_prompt
 from .. import folders, messages
@@ -16,6 +18,7 @@ from ..ahead import encoding as ahead
 from ..binding import BindingCLIP, adopted
 from ..loras import lora_notices
 from ..replacing import replaced
+from . import media
 from .call import ENCODE, Stats
 from .floor import cause_of, is_final
 from .model import HostedModel
@@ -39,9 +42,25 @@ def _only_for_notices() -> Iterator[None]:
         log.info("Triptych: the prompt could not be checked.", exc_info=True)
 
 
+@dataclass(frozen=True)
+class _Waiting:
+    """Notices from tokenising, for the node if it goes on to use the tokens."""
+
+    node: object = None
+    on_text: tuple[str, ...] = ()
+    on_media: tuple[str, ...] = ()
+
+
+def _can_generate(root: torch.nn.Module) -> bool:
+    """Stock's wrappers all have the method, and only pass the call on."""
+    methods = (getattr(type(module), "generate", None) for module in root.modules())
+    own = [method for method in methods if method is not None and method.__module__ != "comfy.sd1_clip"]
+    return hasattr(root, "generate") and bool(own)
+
+
 class HostedCLIP(BindingCLIP):
     stats = Stats()  # of the last encode or generation
-    _waiting: tuple[object, list[str]] = (None, [])  # a node, and notices for it if it encodes
+    _waiting = _Waiting()
     _is_busy = False
 
     def get_models(self) -> list[Any]:
@@ -54,11 +73,14 @@ class HostedCLIP(BindingCLIP):
         with _only_for_notices():
             check_prompt(text)
             check_syntax(self.tokenizer, text)
-        tokens = super().tokenize(text, *args, **kwargs)
+        with media.explaining_failures(kwargs):
+            tokens = super().tokenize(text, *args, **kwargs)
         with _only_for_notices():
-            (node, before), running = self._waiting, messages.running_context()
-            notices = prompt_notices(self, text, tokens, folders.embeddings())
-            self._waiting = running, [*before, *notices] if node == running else notices
+            running = messages.running_context()
+            waiting = self._waiting if self._waiting.node == running else _Waiting(running)
+            on_media = media.unseen(kwargs, tokens, partial(super().tokenize, text, *args))
+            on_text = prompt_notices(self, text, tokens, folders.embeddings())
+            self._waiting = _Waiting(running, (*waiting.on_text, *on_text), (*waiting.on_media, *on_media))
         return tokens
 
     def _by_stock(self, call: Callable[[Any], Any]) -> Any:
@@ -109,11 +131,14 @@ class HostedCLIP(BindingCLIP):
         if ahead.is_looking():  # a queued node's call, whose faults and notices are for its own job
             with replaced(hosted, "stats", Stats()):
                 return ours()
-        (node, waiting), self._waiting, hosted.stats = self._waiting, (None, []), Stats()
+        waiting, self._waiting, hosted.stats = self._waiting, _Waiting(), Stats()
         with gathering() as notices, replaced(self, "_is_busy", True):
             with suppress(Exception):
-                notify(*(waiting if node == messages.running_context() else ()), *lora_notices(self.patcher))
-            result = self._or_by_stock(ours, call)
+                if waiting.node == messages.running_context():
+                    notify(*waiting.on_text, *waiting.on_media)
+                notify(*lora_notices(self.patcher))
+            with media.explaining_failures(args[:1]):
+                result = self._or_by_stock(ours, call)
         self.stats, hosted.stats = hosted.stats, Stats()
         self.stats.notices = notices
         with suppress(Exception):
@@ -127,7 +152,12 @@ class HostedCLIP(BindingCLIP):
         return self._public("encode_from_tokens_scheduled", "", *args, **kwargs)  # it may call the root many times
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        self._waiting = (None, [])  # an instruction to a language model is not an image prompt
+        self._waiting = replace(self._waiting, on_text=())  # an instruction to a language model is no image prompt
+        if not _can_generate(self.cond_stage_model) and not self.patcher.object_patches:
+            raise FinalError(
+                f"{self.patcher.hosted.request.label} cannot write text: it only encodes prompts. "
+                "For this node, load a language model such as Qwen3.5, Qwen3-VL or Gemma 4."
+            )
         return self._public("generate", "generate", *args, **kwargs)
 
     def _is_quantised_for_stock(self) -> bool:

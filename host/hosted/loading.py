@@ -14,8 +14,10 @@ import nodes
 
 from ...errors import TriptychError, check_choice
 from ...model_management import CPU, PRECISIONS, pick_device
-from .. import folders
+from ...notices import notify
+from .. import folders, messages
 from ..ahead.upcoming import note_loaded
+from ..messages import Graph
 from .floor import stock_instead
 
 NO_FILE = "none"
@@ -68,6 +70,21 @@ def call_for(names: Sequence[str | None], kind: str, device: str, precision: str
     return LoaderCall(comfy.sd.load_clip, paths, arguments, kind, precision, weights)
 
 
+def models_identity(graph: Graph, node_id: str) -> object:
+    """What ComfyUI must run a loader again for, so that it is checked against another kind of diffusion model."""
+    try:
+        from ..pairing.checking import uses_identity, uses_in
+    except Exception:  # the loader reports that
+        return None
+    return uses_identity(uses_in(graph, node_id))
+
+
+def running_models_identity() -> object:
+    """`models_identity` for IS_CHANGED."""
+    context = messages.running_context()
+    return None if context is None else models_identity(messages.running_graph(), context.node_id)
+
+
 def identity(call: LoaderCall) -> object:
     """What ComfyUI must load the CLIP again for: a change of its files, or of the embeddings."""
     try:
@@ -77,14 +94,26 @@ def identity(call: LoaderCall) -> object:
     return files, folders.embeddings_identity()
 
 
+def _checked(request: Any) -> tuple[Any, list[str]]:
+    from ..pairing.loaders import check_hosted, explained
+    from .clip import new_clip
+
+    try:
+        clip = new_clip(request)
+    except TriptychError as error:
+        if text := explained(request):
+            raise type(error)(text) from error
+        raise
+    if not check_hosted(clip):
+        notify(*clip.patcher.hosted.skeleton.on_unused_files)
+    note_loaded(clip)
+    return clip, clip.patcher.hosted.describe()
+
+
 def load(call: LoaderCall) -> tuple[Any, list[str]]:
     """The CLIP and the lines of its report."""
     try:
-        from .clip import new_clip
-
-        clip = new_clip(call.request())
-        note_loaded(clip)
-        return clip, clip.patcher.hosted.describe()
+        return _checked(call.request())
     except Exception as error:
         failure = error
     return stock_instead(lambda: call.load_clip(list(call.paths), **call.arguments), failure), ["Runs as stock does"]

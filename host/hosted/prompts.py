@@ -1,5 +1,6 @@
 """Prompts on a CLIP with stock's tokenizer: what its encoders are, and the notices that the prompt gets."""
 
+import inspect
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,14 +29,14 @@ def chunk_lists(tokens: Any) -> Iterator[tuple[str, list[list[Sequence[Any]]]]]:
             yield key, chunks
 
 
-def _weights(tokens: Any) -> Iterator[float]:
+def weights_in(tokens: Any) -> Iterator[float]:
     return (pair[1] for _, chunks in chunk_lists(tokens) for chunk in chunks for pair in chunk)
 
 
 def takes_weights(tokenizer: Any) -> bool:
     """Whether it reads (word:1.5) as a weight. Only trying tells, since most models turn that off as they tokenize."""
     if tokenizer not in _takes_weights:
-        _takes_weights[tokenizer] = 1.5 in _weights(tokenizer.tokenize_with_weights("(a:1.5)"))
+        _takes_weights[tokenizer] = 1.5 in weights_in(tokenizer.tokenize_with_weights("(a:1.5)"))
     return _takes_weights[tokenizer]
 
 
@@ -88,12 +89,18 @@ def _embedding_notices(
 
 
 def prompt_notices(clip: Any, text: str, tokens: Any, folders: Sequence[str], syntax: str = "comfy") -> list[str]:
-    if not all(map(math.isfinite, _weights(tokens))):
+    if not all(map(math.isfinite, weights_in(tokens))):
         raise PromptError("The prompt has a weight that is not a number, as in (word:nan). Usual weights lie near 1.")
     weights = takes_weights(clip.tokenizer)
     notices, rest = examine(text, syntax, weights)
     notices += remarks.control_tokens(text)
     own_tokenizers = {key: own for key in used_keys(clip, tokens) if (own := tokenizer_of(clip.tokenizer, key))}
+    if own_tokenizers:
+        notices += remarks.unknown_control_tokens(
+            text, lambda token: any(token in own.inv_vocab.values() for own in own_tokenizers.values())
+        )
+    if "template_end" in inspect.signature(type(clip.cond_stage_model).encode_token_weights).parameters:
+        notices += remarks.lost_turn(text)
     if t5 := next((key for key, own in own_tokenizers.items() if is_t5(own)), None):
         words = re.sub(rf"{KEYWORD}\S*", " ", remarks.WELL_KNOWN_SPECIALS.sub(" ", rest))
         notices += remarks.unreadable(t5_vocabulary().unreadable(words), encoder_name(t5))

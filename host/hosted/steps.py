@@ -1,5 +1,6 @@
 """One pass of stock's own method, on the highest step that works: with shortcuts, streamed, or held by stock."""
 
+import re
 import time
 import traceback
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from ...engine.linear import Weights
 from ...engine.placement import planned_memory
 from ...engine.runner import Runner
 from ...engine.values import all_finite, map_leaves, map_tensors, tensors_in
-from ...errors import FinalError, TriptychError
+from ...errors import FinalError, NotFiniteError, TriptychError, clip_skip_advice
 from ...model_management import is_out_of_ram, release_freed_memory
 from ...notices import gathering, notify
 from ..replacing import replaced
@@ -30,6 +31,8 @@ from .weights.skeleton import Skeleton
 from .weights.streaming import Generating, Pass
 
 _FOR_KEYS_AND_VALUES = 1 << 30
+_WITH_UNUSED_POOLED = ("SD1ClipModel", "SD2ClipModel")  # their diffusion models never read it
+_SKIPPABLE = re.compile(r"(?P<blocks>clip_[lh]\.transformer\.text_model\.encoder\.layers)\.(?P<block>\d+)\.")
 
 
 @dataclass(frozen=True)
@@ -89,14 +92,24 @@ class Steps:
 
     def check(self, result: Any, stages: dict[str, torch.Tensor], generated: bool, final: bool) -> None:
         """Raise for NaN. Generation picks a token from NaN as from numbers, so there no missing weight may be read."""
+        if type(self.root).__name__ in _WITH_UNUSED_POOLED and isinstance(result, tuple):
+            result = result[0]
         missing, finite = self._streaming.missing, all(all_finite(tensor) for tensor in tensors_in(result))
         if (generated and missing.read) or (not finite and missing.shapes and (missing.read or not stages)):
             raise missing.error()
         try:
             if generated or not finite:
                 self.runner.check_finite(stages, result, bool(self._streaming.edits))
-        except TriptychError as error:
+        except NotFiniteError as error:
+            if (found := _SKIPPABLE.match(error.stage)) and int(found["block"]) and self._may_skip:
+                depth = len(self.root.get_submodule(found["blocks"]))
+                raise FinalError(clip_skip_advice(self._label, int(found["block"]), depth)) from None
             raise (FinalError if final else TriptychError)(str(error)) from None
+
+    @property
+    def _may_skip(self) -> bool:
+        """Whether a clip skip would leave damaged blocks wholly out, and the file is what damaged them."""
+        return type(self.root).__name__ in (*_WITH_UNUSED_POOLED, "SDXLClipModel") and not self._streaming.edits
 
     def _on(self, root: torch.nn.Module, device: torch.device, call: Call, shortened: bool) -> Any:
         """Run the call on the skeleton's root or on the twin's."""

@@ -96,7 +96,8 @@ def _watching_files(get: Callable[..., Any]) -> Callable[..., Any]:
         with suppress(Exception), gathering(logged=False):
             node, known = cache.dynprompt.get_node(node_id), vars(cache).setdefault("triptych_fingerprints", {})
             if node["class_type"] in _loaders and node_id not in known:
-                known[node_id] = str(_fingerprint(node["inputs"]))
+                models = loading.models_identity(cache.dynprompt.get_original_prompt(), node_id)
+                known[node_id] = str((_fingerprint(node["inputs"]), models))
                 messages.note_fingerprint(cache.prompt_id, node_id, known[node_id])
             if node_id in known:
                 return [changed, known[node_id]]

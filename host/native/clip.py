@@ -7,6 +7,7 @@ import comfy.sd
 import torch
 
 from ...conditioning.pipeline import Pipeline
+from ...errors import TriptychError
 from ..binding import BUILD_DEVICE, BindingCLIP, BindingPatcher, adopted, not_dynamic
 from ..loras import lora_notices
 from ..patches import PatchLists
@@ -50,7 +51,10 @@ class TriptychCLIP(BindingCLIP):
         self.cond_stage_model.load_sd()
 
     def generate(self, *args: Any, **kwargs: Any) -> None:
-        raise unsupported("text generation")
+        raise TriptychError(
+            "This CLIP only encodes prompts. To write text, load a language model such as Qwen3.5, Qwen3-VL or "
+            "Gemma 4 with Triptych Load CLIP."
+        )
 
     def decode(self, *args: Any, **kwargs: Any) -> None:
         raise unsupported("text generation")

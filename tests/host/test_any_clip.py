@@ -8,6 +8,7 @@ from comfy_host import run
 from support.parity import WEIGHTED, assert_same, encode
 from support.shallow import randn
 from support.stock import mapped_weights, shared_stock
+from triptych import TriptychError
 
 
 def notices(clip, text, **more):
@@ -27,8 +28,11 @@ def test_stocks_clip(comfy, shallow):
     texts = {"clip_l": "a fox", "clip_g": "an oak, " * 30, "t5xxl": "a dog"}
     own = run("TriptychEncode", clip=clip, text="a fox", clip_g_text=texts["clip_g"], t5_text="a dog")[0]
     assert_same(own, run("CLIPTextEncodeSD3", clip=clip, empty_padding="empty_prompt", **texts)[0])
-    report = run("TriptychEncode", clip=clip, text="a", weighting="a1111", t5_strength=0.5, llm_text="b")[1]
-    assert all(part in report for part in ("weighting stays comfy", "t5_strength is not", "llm_text is not used"))
+    report = run("TriptychEncode", clip=clip, text="a", weighting="a1111", llm_strength=0.5, llm_text="b")[1]
+    assert all(part in report for part in ("llm_strength is not used", "llm_text is not used"))
+    for inputs, message in (({"weighting": "a1111"}, "Set weighting to comfy"), ({"t5_strength": 0.5}, "Set it to 1")):
+        with pytest.raises(TriptychError, match=message):
+            run("TriptychEncode", clip=clip, text="a (red:1.3) fox", **inputs)
     assert "| red:1.2 | 狐 |" in run("TriptychInspect", clip=clip, text="(red:1.2) 狐")[0]
 
 

@@ -248,7 +248,7 @@ def test_files_that_stock_would_run_wrongly_are_errors(comfy, shallow, weights):
             (("wan", without("spiece")), "vocabulary"),
             (("wan", saved(shallow, "nan", damaged)), "NaN"),
             (("hidream", clip_l), "lacks: .*text_projection|could not be loaded"),
-            (("sd3", name), "does not fit the model that ComfyUI builds for type sd3"),
+            (("sd3", name), "is UMT5-XXL, but type sd3 needs CLIP-L, CLIP-G and T5-XXL"),
         ):
             with pytest.raises(TriptychError, match=message):
                 encode(hosted.load(*arguments, weights=weights))

@@ -126,7 +126,7 @@ def test_a_gguf_with_and_without_its_mmproj(new_comfy, shallow, name, architectu
         converted.write_model(folder / "Qwen-Q8_0.gguf", architecture, state)
         clip, _ = loaded(kind, "Qwen-Q8_0.gguf")
         assert_same(use(kind, clip), use(kind, expected))
-        with pytest.raises(TriptychError, match="put its mmproj file beside it.*lacks: .*visual"):
+        with pytest.raises(TriptychError, match="for text only.*Put its mmproj file beside it"):
             use(kind, clip, "image")
         converted.write_mmproj(folder / "mmproj-F16.gguf", state)
         assert_same(use(kind, loaded(kind, "Qwen-Q8_0.gguf")[0], "image"), use(kind, expected, "image"))
@@ -146,7 +146,8 @@ def test_gemma_3_as_gguf_and_as_googles_folder(new_comfy, shallow):
         converted.write_model(folder / "gemma-3-12b-it-Q4_K_M.gguf", "gemma3", state)
         other = {key: -tensor if "vision" in key else tensor for key, tensor in state.items()}
         converted.write_mmproj(folder / "mmproj-gemma-3-12b-it-tuned-f32.gguf", other)
-        assert "named for another model" in " ".join(loaded(kind, "gemma-3-12b-it-Q4_K_M.gguf")[1])
+        with pytest.raises(TriptychError, match="tuned-f32.gguf would fit, but is named for another model.*clip_name2"):
+            image_rows(loaded(kind, "gemma-3-12b-it-Q4_K_M.gguf")[0])
         converted.write_mmproj(own := folder / "mmproj-gemma-3-12b-it-f16.gguf", state, early_names=True)
         clip, notices = loaded(kind, "gemma-3-12b-it-Q4_K_M.gguf")
         assert notices == []

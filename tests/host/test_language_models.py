@@ -1,5 +1,6 @@
 """Language models as users have them, with no config.json, and from the library. Both against stock."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -8,12 +9,14 @@ import pytest
 
 import random_files
 import triptych
-from comfy_host import our_clip
+from comfy_host import our_clip, run
 from support.checks import assert_close
-from support.parity import WEIGHTED, both, compare, encode
+from support.parity import WEIGHTED, assert_same, both, compare, encode
 from support.shallow import FILES
 from support.sparse import save_hollow
+from support.stock import shared_stock
 from support.targets import CASES, briefly_padded, label
+from triptych import TriptychError
 from triptych.configs.known_models import KNOWN
 
 STOCK_CONFIGS = {
@@ -67,3 +70,27 @@ def test_from_the_library(new_comfy, shallow, target, key):
     for name, tensor in extras.items():
         assert out.extras[name].dtype == tensor.dtype
         assert_close(out.extras[name], tensor)
+
+
+@pytest.mark.parametrize("scaling", [{"rope_type": "yarn", "factor": 4.0}, {"type": "dynamic", "factor": 2.0}])
+def test_a_rope_scaling_that_stock_ignores_and_another_models_vocabulary(new_comfy, shallow, scaling):
+    from tokenizers import Tokenizer, models
+
+    name = shallow.without_config("qwen3")
+    folder = (shallow.folder("text_encoders") / name).parent
+    expected = encode(shared_stock("z_image", shallow.name("qwen3")))
+    try:
+        words = {f"word{n}": n for n in range(151_700)}  # as many as Qwen has
+        Tokenizer(models.WordLevel(words, unk_token="word0")).save(str(folder / "tokenizer.json"))
+        assert_same(encode(our_clip("z_image", name)), expected)
+        (folder / "tokenizer.json").unlink()
+        config = json.loads(shallow.path("qwen3").with_name("config.json").read_bytes())
+        (folder / "config.json").write_text(json.dumps(config | {"rope_scaling": scaling, "rope_parameters": None}))
+        conditioning, report = run("TriptychEncode", clip=our_clip("z_image", name), text=WEIGHTED)
+        assert_same(conditioning, encode(shared_stock("z_image", shallow.name("qwen3")), WEIGHTED))
+        assert "state a rope scaling. ComfyUI does not read that" in report
+        with pytest.raises(TriptychError, match="rope scaling of type"):
+            encode(our_clip("raw", name))
+    finally:
+        for file in ("tokenizer.json", "config.json"):
+            (folder / file).unlink(missing_ok=True)

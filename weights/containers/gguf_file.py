@@ -24,6 +24,7 @@ from .contents import (
 )
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q").unpack_from
 
@@ -87,6 +88,12 @@ class _Header:
         return Strings(self.take(end - self.at))
 
 
+def _original_shape(stated: object, shape: tuple[int, ...], block: int) -> tuple[int, ...]:
+    """ComfyUI-GGUF's converter folds some tensors, and notes their shapes. Its rows must still be whole blocks."""
+    sizes = tuple(stated.tolist()) if isinstance(stated, np.ndarray) and stated.dtype.kind in "iu" else ()
+    return sizes if sizes and min(sizes) > 0 and prod(sizes) == prod(shape) and sizes[-1] % block == 0 else shape
+
+
 def read(path: Path, file: BinaryIO, size: int) -> Contents:
     from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
@@ -115,6 +122,7 @@ def read(path: Path, file: BinaryIO, size: int) -> Contents:
         block, block_size = GGML_QUANT_SIZES[kind]
         if (shape[-1] if shape else 1) % block or offset % alignment or name in tensors:
             raise damaged(path, f"the entry of tensor {quoted(name)} is impossible")
+        shape = _original_shape(metadata.get(ORIGINAL_SHAPE + name), shape, block)
         tensors[name] = TensorRef(path, kind.name, shape, ((start + offset, prod(shape) // block * block_size),))
     check_extents(path, tensors.values(), size)
     return Contents("gguf", tensors, header.at, metadata)

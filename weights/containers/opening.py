@@ -3,11 +3,13 @@
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from typing import BinaryIO
 from weakref import WeakValueDictionary
 
 from ...errors import TriptychError, missing_package, quoted
+from ..gaps import Matrix
 from ..identity import SAMPLES, Stamp, opened, status
 from . import gguf_file, msgpack_file, pickle_file, safetensors_file
 from .contents import Contents, cut_off, damaged, ends_in_zeros
@@ -73,6 +75,17 @@ def _lacks_its_end(read: ReadHeader, file: BinaryIO, size: int) -> bool:
     return not any(file.read(_TAIL))
 
 
+def _matrices(contents: Contents) -> list[Matrix]:
+    """The tensors that lie in the file row after row, in its order."""
+    matrices = [
+        Matrix(stored.extents[0][0], stored.size, stored.size // prod(stored.shape[:-1]))
+        for stored in contents.tensors.values()
+        if len(stored.shape) > 1 and stored.size and len(stored.extents) == 1
+        if stored.loaded is None and stored.strides is None
+    ]
+    return sorted(matrices, key=lambda matrix: matrix.offset)
+
+
 def open_container(path: Path) -> Container:
     known = _in_use.get(path)
     if known is not None and known.stamp.holds():
@@ -97,5 +110,6 @@ def open_container(path: Path) -> Container:
         middles = list(range(0, size, size // SAMPLES + 1))
     else:
         middles = [offset + length // 2 for stored in tensors for offset, length in stored.extents]
-    container = _in_use[path] = Container(contents, Stamp.take(path, seen, contents.header_size, middles))
+    stamp = Stamp.take(path, seen, contents.header_size, middles, _matrices(contents))
+    container = _in_use[path] = Container(contents, stamp)
     return container

@@ -17,6 +17,12 @@ from ....weights.weight import Weight
 from ....weights.weight_set import WeightSet
 
 
+def stocks_model(weights: Mapping[str, Weight]) -> str | None:
+    """Stock's name for the model that it takes these weights for, such as QWEN3_4B."""
+    found = comfy.sd.detect_te_model(weights)
+    return None if found is None else found.name
+
+
 def _overruled_settings(bundle: Bundle) -> list[str]:
     """Notices on settings that a GGUF or a config.json states, and that stock's model does not have."""
     if bundle.container_format != "gguf" and not bundle.path.with_name("config.json").is_file():
@@ -43,6 +49,7 @@ class EncoderFile:
     is_stocks: bool = False  # whether stock can read the file itself
     remarks: tuple[str, ...] = ()
     notes: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # on each quantised layer, by its name
+    for_a_tower: str = ""  # what to do, if it has no vision tower and a picture is given
 
     @property
     def path(self) -> str:
@@ -56,7 +63,7 @@ class EncoderFile:
 
     @property
     def is_recognised(self) -> bool:
-        return comfy.sd.detect_te_model(self.weights) is not None
+        return stocks_model(self.weights) is not None
 
     def notices(self) -> list[str]:
         of_files = [notice for bundle in self.bundles for notice in bundle.notices]

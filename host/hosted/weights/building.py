@@ -110,12 +110,12 @@ def _in_our_words(request: Request, error: Exception) -> TriptychError:
             for weight in file.weights.values():
                 if isinstance(weight.format, Unreadable):
                     return TriptychError(weight.format.error)
-        cause = f"does not fit the model that ComfyUI builds for type {request.kind}: {first_few(wrong, 2)}"
+        cause, detail = "does not fit the model that ComfyUI builds for type", first_few(wrong, 2)
     else:
-        cause = f"could not be loaded by ComfyUI as type {request.kind} ({quoted(error, 200)})"
+        cause, detail = "could not be loaded by ComfyUI as type", quoted(str(error) or type(error).__name__, 200)
     return TriptychError(
-        f"{request.label} {cause}. Check the type, and use the file that the workflow's notes name: some need a "
-        "vocabulary inside."
+        f"{request.label} {cause} {request.kind}. Check the type, and use the file that the workflow's notes name. "
+        f"In detail: {detail}."
     )
 
 

@@ -11,18 +11,26 @@ import torch
 from ....errors import FinalError, first_few
 
 _BLOCK = re.compile(r".*?\.\d+\.")
+_TOWER = re.compile(r"\.(visual|vision_model|audio_model|multi_modal_projector|audio_projector)\.")
 
 
 class Missing:
-    def __init__(self, label: str, shapes: Mapping[str, torch.Size], present: Collection[str]) -> None:
-        self.label, self.shapes = label, shapes
+    def __init__(
+        self, label: str, shapes: Mapping[str, torch.Size], present: Collection[str], for_a_tower: str
+    ) -> None:
+        """`for_a_tower` says what to do if a vision or audio tower is needed."""
+        self.label, self.shapes, self._for_a_tower = label, shapes, for_a_tower
         self._present_blocks = {block[0] for key in present if (block := _BLOCK.match(key))}
         self.read: dict[str, None] = {}
 
     def error(self) -> FinalError:
+        lacking = list(self.read or self.shapes)
+        if _TOWER.search(lacking[0]):
+            advice = self._for_a_tower or "Disconnect that input, or use the model's complete file."
+            return FinalError(f"{self.label} is for text only: it lacks the part for pictures and sound. {advice}")
         return FinalError(
-            f"This needs weights that {self.label} lacks: {first_few(self.read or self.shapes)}. "
-            "Check the loader's type and files, or get a complete file."
+            f"{self.label} is not complete. Check the loader's type and files, or download a complete file. "
+            f"It lacks: {first_few(lacking)}."
         )
 
     def nan(self, key: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:

@@ -29,6 +29,7 @@ class Skeleton:
     origins: Mapping[str, Stored]  # for each parameter that is a tensor of the files
     unstreamable: str | None  # why only stock can hold the weights, if that is so
     notices: list[str]
+    on_unused_files: list[str]
 
 
 def _check_all_are_used(request: Request, origins: Mapping[str, Stored]) -> list[str]:
@@ -76,7 +77,7 @@ def build_skeleton(request: Request) -> tuple[Any, Skeleton]:
             lazy[key] = parameter
         elif not key.endswith("logit_scale"):  # no file has that, and nothing uses it
             defaults.append(key)
-    notices = _check_all_are_used(request, origins)
+    on_unused_files, notices = _check_all_are_used(request, origins), []
     if defaults:
         notices.append(f"{request.label} lacks {first_few(defaults)}. As in stock, the model's defaults are used.")
     weights = {key: stored.weight for key, stored in origins.items()}
@@ -87,7 +88,8 @@ def build_skeleton(request: Request) -> tuple[Any, Skeleton]:
 
     tables = {f"{name}.weight" for name, layer in root.named_modules() if isinstance(layer, MetaOperations.Embedding)}
     source = WeightSet(request.label, request.stamps, weights, frozenset(tables), request.identity)
-    missing = Missing(request.label, {key: lazy[key].shape for key in lazy if key not in weights}, weights)
+    for_a_tower = " ".join(filter(None, (file.for_a_tower for file in request.files)))
+    missing = Missing(request.label, {key: lazy[key].shape for key in lazy if key not in weights}, weights, for_a_tower)
     # As in our own encoders, stock's rounding is that of the parameter's dtype, and a quantised weight has none.
     as_stock = request.precision == "auto"
     compute = torch.bfloat16 if request.precision == "bf16" else torch.float32
@@ -100,4 +102,4 @@ def build_skeleton(request: Request) -> tuple[Any, Skeleton]:
         tensor._is_param = True  # isinstance(..., torch.nn.Parameter) asks for this
         _set(root, key, tensor)
     unstreamable = _why_unstreamable(weights, built.operations.unstreamed)
-    return built.clip, Skeleton(root, streaming, origins, unstreamable, notices)
+    return built.clip, Skeleton(root, streaming, origins, unstreamable, notices, on_unused_files)

@@ -11,6 +11,7 @@ import torch
 from ....engine.values import map_tensors
 from ....errors import TriptychError
 from ....model_management import CPU
+from ....weights.weight_set import WeightSet
 from ...binding import not_dynamic
 from ..files.encoder_file import EncoderFile
 from ..request import Request
@@ -51,6 +52,7 @@ class Twin:
         self._held = skeleton.streaming.held
         self._needed = 0  # the bytes that were on the device after the last pass
         self._refuse_misreading(skeleton)
+        self._unchecked: WeightSet | None = skeleton.streaming.source
         missing = skeleton.streaming.missing
         for key in missing.shapes:
             self.root.get_submodule(key.rpartition(".")[0]).register_forward_hook(partial(_as_missing, missing, key))
@@ -107,6 +109,9 @@ class Twin:
                 stack.callback(own.set_in_use_by_current_prompt, False)
             yield self.clip
             self._needed = own.loaded_size()
+        if self._unchecked is not None:  # only now, when the system has the file's pages
+            self._unchecked.look_for_gaps()
+            self._unchecked = None
 
     def load(self, hooks: Any, tokens: Any) -> None:
         """Put the weights on the device, as stock's public methods do. Call it inside `like`."""

@@ -1,0 +1,157 @@
+"""A loader's encoders against its type, and against the diffusion models that get their conditioning."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ...configs.pairings import PAIRINGS, PROJECTION, Pairing
+from ...errors import FinalError
+from ...notices import log, notify
+from .. import messages
+from .encoder_files import fitting_file
+from .links import Use, uses_of
+
+_STOCK_LOADERS = {1: "Load CLIP", 2: "Load CLIP (Dual)", 3: "Load CLIP (Triple)", 4: "Load CLIP (Quadruple)"}
+_LTX_LOADER = "Load LTXV Audio Text Encoder"
+_MOST_ADVISED = 4
+_HALVES = {"Qwen3-4B": "Qwen3-VL-4B", "Qwen3-8B": "Qwen3-VL-8B"}  # the second without its tower looks like the first
+
+
+def _listed(items: Iterable[str], last: str = "and") -> str:
+    *first, final = dict.fromkeys(items)
+    return f"{', '.join(first)} {last} {final}" if first else final
+
+
+def _needs(pairings: Sequence[Pairing], given: Sequence[str]) -> str:
+    """The encoders of any one of these. LTX-2's projection is named only when it alone is missing."""
+
+    def of(pairing: Pairing) -> str:
+        named = [one for one in pairing.encoders if one != PROJECTION or pairing.encoders[0] in given]
+        return _listed(named, "with" if len(pairings) > 1 else "and")
+
+    return _listed(map(of, pairings), "or")
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """What a loader was given."""
+
+    files: Sequence[tuple[str, Sequence[str]]]  # each one's name, and the titles of its encoders
+    kind: str  # its type, or Triptych Combine's target
+    node: str = ""  # its class, if it runs in a graph
+
+    @property
+    def encoders(self) -> list[str]:
+        return [title for _, titles in self.files for title in titles]
+
+    @property
+    def is_combined(self) -> bool:
+        return self.node in ("TriptychCombine", "TriptychSD3")
+
+    def __str__(self) -> str:
+        files = [(name, titles) for name, titles in self.files if list(titles) != [PROJECTION]] or self.files
+        if len(files) == 2 and files[0][1] == files[1][1]:
+            return f"both files are {_listed(self.encoders)}"
+        return _listed(f"{name} is {_listed(titles)}" for name, titles in files)
+
+    def _file_to_get(self, encoder: str, pairing: Pairing) -> str:
+        usual = pairing.usual_file(encoder)
+        if encoder == PROJECTION:
+            return "choose the LTX checkpoint as the second file"
+        if own := fitting_file(encoder, usual, pairing.type, for_stock=not self.node.startswith("Triptych")):
+            return f"choose {own}"
+        return f"download {usual or f'a {encoder} file'} into models/text_encoders and choose it"
+
+    def _steps_on_loader(self, pairing: Pairing) -> tuple[list[str], list[str]]:
+        """What to do before the files are chosen, and after."""
+        count = len(pairing.encoders)
+        count_fits = len(self.files) in (count, 1 if pairing.in_one_file else count)
+        after = [f"set type to {pairing.type}"] if pairing.type != self.kind and count < 3 else []
+        if self.node.startswith("Triptych"):
+            return [], ["set the other files to none"] * (len(self.files) > count) + after
+        if PROJECTION in pairing.encoders and PROJECTION not in self.encoders and not pairing.in_one_file:
+            return [f"use the {_LTX_LOADER} node"], []
+        if not count_fits or (self.node == "LTXAVTextEncoderLoader" and after):
+            return [f"use the {_STOCK_LOADERS[count]} node"], [f"set type to {pairing.type}"] * (count < 3)
+        return [], after
+
+    def advice(self, pairing: Pairing) -> str:
+        """What to change, for the loader to fit this pairing."""
+        lacking = [one for one in pairing.encoders[: pairing.needed or None] if one not in self.encoders]
+        if pairing.in_one_file and lacking:
+            lacking = [pairing.encoders[0]]
+        before, after = self._steps_on_loader(pairing)
+        if self.is_combined and pairing.target is None:
+            before, after = ["use Triptych Load CLIP"], [f"set type to {pairing.type}"]
+        elif self.is_combined:
+            before, after = [], [f"use Triptych Combine with target {pairing.target}"] * (pairing.target != self.kind)
+        steps = [*before, *(self._file_to_get(encoder, pairing) for encoder in lacking), *after]
+        return ", then ".join(steps or ["choose each of them once"])
+
+    def advice_for_each(self, pairings: Sequence[Pairing]) -> str:
+        if len(pairings) > 1:
+            return " ".join(f"For {one.model}{one.version}, {self.advice(one)}." for one in pairings[:_MOST_ADVISED])
+        advice = self.advice(pairings[0])
+        stripped = [one for one in self.encoders if _HALVES.get(one) in pairings[0].encoders]
+        if stripped and not self.is_combined:
+            advice += f". If the file is {_HALVES[stripped[0]]} for text only, put that model's config.json beside it"
+        return f"{advice[0].upper()}{advice[1:]}."
+
+    def wrong_type(self) -> str | None:
+        """What to say if these files are not what the type is for. Nothing, for a type that we do not know."""
+        of_type = [one for one in PAIRINGS if one.type == self.kind]
+        if len(self.files) > 2:  # stock builds one model for each number, whatever the type
+            of_type = [one for one in PAIRINGS if len(one.encoders) == len(self.files)]
+        usual = [one for one in of_type if one.is_usual]
+        if not usual or any(one.takes(self.encoders) for one in of_type):
+            return None
+        usual = [one for one in usual if len(one.encoders) >= len(self.files)] or usual
+        needs = _needs(usual, self.encoders)
+        text = f"{self}, but {f'type {self.kind}' if len(self.files) < 3 else usual[0].model} needs {needs}."
+        others = [one for one in PAIRINGS if one.is_usual and one.needed != 0 and one.takes(self.encoders)]
+        ways = [f"{one.type} for {one.model}{one.version}" for one in others[:_MOST_ADVISED]]
+        keep = f" Or keep the file{'s' * (len(self.files) > 1)}, and set type to {_listed(ways, 'or')}." if ways else ""
+        return f"{text.replace('both files', 'Both files', 1)} {self.advice_for_each(usual)}{keep}"
+
+    def wrong_for(self, use: Use) -> str:
+        """What to say if this diffusion model needs other files, or another type."""
+        usual = [one for one in use.needs if one.is_usual] or list(use.needs)
+        fitting = [one for one in use.needs if one.takes(self.encoders)]
+        usual = fitting[:1] or usual
+        model, needs = _listed((one.model for one in usual), "or"), _needs(usual, self.encoders)
+        setting = "target" if self.is_combined else "type"
+        if fitting:
+            return (
+                f"{use.file} is {model}, which does not work with {setting} {self.kind}. {self.advice_for_each(usual)}"
+            )
+        kind = "" if self.is_combined else f" (type {usual[0].type})"
+        return f"{use.file} is {model}, which needs {needs}{kind}, but {self}. {self.advice_for_each(usual)}"
+
+
+def uses_in(graph: messages.Graph, node_id: str) -> list[Use]:
+    """The diffusion models that get this loader's conditioning, as far as that can be told."""
+    try:
+        return uses_of(graph, node_id) if node_id in graph else []
+    except Exception:  # an odd node of another pack's is no reason to stop
+        log.debug("Triptych: the graph could not be followed.", exc_info=True)
+        return []
+
+
+def running_uses() -> list[Use]:
+    context = messages.running_context()
+    return [] if context is None else uses_in(messages.running_graph(), context.node_id)
+
+
+def uses_identity(uses: Iterable[Use]) -> list[tuple[str, bool]]:
+    """What a loader must run again for, since it is the loader that speaks."""
+    return sorted({(use.needs[0].model, use.is_direct) for use in uses})
+
+
+def check_against_models(chosen: Chosen, built: Sequence[Pairing], uses: Sequence[Use]) -> None:
+    """Raise where a sampler is certain to fail, and give a notice for any other misfit. `built` fit the CLIP."""
+    for use in {use.needs: use for use in sorted(uses, key=lambda use: use.is_direct)}.values():
+        if {(one.tokenizer, one.encoders) for one in built} & {(one.tokenizer, one.encoders) for one in use.needs}:
+            continue
+        given, taken = {one.width for one in built}, {one.width for one in use.needs}
+        if use.is_direct and None not in given | taken and not given & taken:
+            raise FinalError(chosen.wrong_for(use))
+        notify(chosen.wrong_for(use))

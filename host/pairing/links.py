@@ -1,0 +1,134 @@
+"""Which diffusion models a graph gives a loader's conditioning to. Subgraphs are already flattened in it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import nodes
+
+from ...configs.pairings import Pairing
+from ...errors import TriptychError
+from .. import folders
+from ..ahead.cheap_nodes import is_stocks
+from ..graphs import Job, declared_inputs
+from ..messages import Graph
+from .diffusion_files import needs
+
+_ANY_TYPE = ("*", "COMFY_MATCHTYPE_V3")
+_GGUF_LOADERS = ("UnetLoaderGGUF", "UnetLoaderGGUFAdvanced")  # they give the model that ComfyUI detects
+_MODEL_FOLDERS = {"unet_name": "diffusion_models", "model_name": "diffusion_models", "ckpt_name": "checkpoints"}
+_UNUSED_AT_CFG_1 = ("negative", "cond2", "empty_conditioning")
+
+
+@dataclass(frozen=True)
+class Use:
+    file: str  # the diffusion model's
+    needs: tuple[Pairing, ...]
+    is_direct: bool  # whether it is certain to run on these rows, with nothing on the way that could adapt them
+
+
+def _kind(name: str) -> Any:
+    return nodes.NODE_CLASS_MAPPINGS.get(name)
+
+
+def _is_known(name: str) -> bool:
+    """Whether it is a node that leaves a model's or conditioning's width as it is."""
+    try:
+        return name.startswith("Triptych") or name in _GGUF_LOADERS or is_stocks(_kind(name))
+    except AttributeError:
+        return False
+
+
+class _Links:
+    def __init__(self, graph: Graph) -> None:
+        self._job = Job("", {key: node for key, node in graph.items() if _kind(node.get("class_type", ""))}, ())
+        self.graph = self._job.graph
+        self._declared = cache(lambda name: declared_inputs(_kind(name)))
+        self.sources = cache(self._sources)
+
+    def name(self, node: str) -> str:
+        return self.graph[node]["class_type"]
+
+    def is_lazy(self, node: str, input: str) -> bool:
+        declared = self._declared(self.name(node)).get(input)
+        return declared is None or (len(declared) > 1 and bool(declared[1].get("lazy")))
+
+    def _output_type(self, node: str, slot: int) -> str:
+        types = list(_kind(self.name(node)).RETURN_TYPES)
+        return str(types[slot]) if slot < len(types) else "*"
+
+    def inputs(self, node: str, wanted: str) -> dict[str, tuple[str, int]]:
+        """The node's linked inputs that may carry this type."""
+
+        def carries(input: str, link: tuple[str, int]) -> bool:
+            declared = str(self._declared(self.name(node)).get(input, ("*",))[0])
+            return {declared, self._output_type(*link)} <= {wanted, *_ANY_TYPE}
+
+        return {input: link for input, link in self._job.links(node).items() if carries(input, link)}
+
+    def _sources(self, node: str, slot: int, wanted: str) -> dict[str, bool]:
+        """The nodes that first made this output, each with whether it comes here unchanged in width for certain."""
+        inputs, is_known = self.inputs(node, wanted), _is_known(self.name(node))
+        if wanted == "CONDITIONING" and not is_known:  # it may be an adapter
+            return {}
+        names = list(getattr(_kind(self.name(node)), "RETURN_NAMES", None) or ())
+        if slot < len(names) and names[slot] in inputs:  # positive gives positive
+            inputs = {names[slot]: inputs[names[slot]]}
+        found: dict[str, bool] = {}
+        for input, link in inputs.items():
+            is_direct = is_known and len(inputs) == 1 and not self.is_lazy(node, input)
+            if wanted == "MODEL":  # all must be of one kind anyway
+                is_direct = is_known
+            for source, so_far in self.sources(*link, wanted).items():
+                found[source] = found.get(source, False) or (so_far and is_direct)
+        if found or self._output_type(node, slot) in _ANY_TYPE:
+            return found
+        return {node: is_known or wanted == "CLIP"}  # the switch has replaced the code of a CLIP's loader
+
+    def certain_to_run(self) -> set[str]:
+        """The nodes that an output needs, other than through a switch."""
+        waiting = [node for node in self.graph if getattr(_kind(self.name(node)), "OUTPUT_NODE", False)]
+        seen = set(waiting)
+        while waiting:
+            node = waiting.pop()
+            found = {link[0] for input, link in self._job.links(node).items() if not self.is_lazy(node, input)} - seen
+            seen |= found
+            waiting += found
+        return seen
+
+    def model_file(self, loader: str) -> Path | None:
+        for input, kind in _MODEL_FOLDERS.items():
+            if isinstance(name := self.graph[loader].get("inputs", {}).get(input), str):
+                try:
+                    return folders.find(kind, name)
+                except TriptychError:
+                    return None
+        return None
+
+    def ways_from(self, loader: str, sampler: str) -> Iterator[bool]:
+        """For each way on which this loader's conditioning reaches the node, whether it is direct."""
+        for input, link in self.inputs(sampler, "CONDITIONING").items():
+            for encoder, is_direct in self.sources(*link, "CONDITIONING").items():
+                clips = self.inputs(encoder, "CLIP")
+                for clip in clips.values():
+                    if loader in (origins := self.sources(*clip, "CLIP")):
+                        yield is_direct and origins[loader] and len(clips) == 1 and input not in _UNUSED_AT_CFG_1
+
+
+def uses_of(graph: Graph, loader: str) -> list[Use]:
+    """One for each sampler that gets this loader's conditioning, and whose model can be told."""
+    links, uses = _Links(graph), []
+    certain = links.certain_to_run()
+    for sampler in links.graph:
+        model = links.inputs(sampler, "MODEL").get("model")
+        if model is None or not (ways := list(links.ways_from(loader, sampler))):
+            continue
+        loaders = links.sources(*model, "MODEL")
+        paths = [path for one in loaders if (path := links.model_file(one))]
+        if len(paths) == len(loaders) and len({needs(path) for path in paths}) == 1 and needs(paths[0]):
+            name = links.name(sampler)
+            samples = _is_known(name) and ("Sampler" in name or "Guider" in name) and sampler in certain
+            uses.append(Use(paths[0].name, needs(paths[0]), samples and any(ways) and all(loaders.values())))
+    return uses
