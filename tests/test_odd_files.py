@@ -100,7 +100,7 @@ def test_both_generations_of_sd15s_names(tiny, tmp_path):
 
 def test_two_clips_between_which_nothing_decides(tiny, tmp_path):
     state = prefixed("a.", tiny.state("clip")) | prefixed("b.", tiny.state("clip"))
-    with pytest.raises(TriptychError, match="several encoders"):
+    with pytest.raises(TriptychError, match="more than one CLIP"):
         triptych.load(saved(tmp_path / "two.safetensors", state))
 
 
@@ -145,10 +145,15 @@ def test_a_clip_l_whose_last_block_is_unusable(clip_l, tmp_path, fault):
     out = skipping("sd15", encoder, layer)
     assert_close(out.cond, expected_rows(model, layer))
     assert not out.pooled.any() and bool(out.notices) == ("11" in fault)
-    message = "NaN or infinity, first in block 11" if fault == "NaN" else f"of CLIP-L's 12 blocks.*clip skip of {layer}"
+    message = (
+        "12 blocks.*Last Layer node at -2|first in block 11"
+        if fault == "NaN"
+        else f"of CLIP-L's 12 blocks.*clip skip of {layer}"
+    )
     for target, skip in (("sd15", None), ("sd15", layer + 1), ("sd3", layer)):  # SD3 takes the pooled vector
-        with pytest.raises(TriptychError, match=message):
+        with pytest.raises(TriptychError, match=message) as caught:
             skipping(target, encoder, skip)
+        assert fault != "NaN" or ("Last Layer" in str(caught.value)) == (target == "sd15")
     path.unlink()
 
 

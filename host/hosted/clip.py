@@ -153,7 +153,9 @@ class HostedCLIP(BindingCLIP):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         self._waiting = replace(self._waiting, on_text=())  # an instruction to a language model is no image prompt
-        if not _can_generate(self.cond_stage_model) and not self.patcher.object_patches:
+        if not _can_generate(self.cond_stage_model) and not any(
+            "generate" in name for name in self.patcher.object_patches
+        ):
             raise FinalError(
                 f"{self.patcher.hosted.request.label} cannot write text: it only encodes prompts. "
                 "For this node, load a language model such as Qwen3.5, Qwen3-VL or Gemma 4."

@@ -32,6 +32,7 @@ from .weights.streaming import Generating, Pass
 
 _FOR_KEYS_AND_VALUES = 1 << 30
 _WITH_UNUSED_POOLED = ("SD1ClipModel", "SD2ClipModel")  # their diffusion models never read it
+_UNUSED_PROJECTIONS = tuple(f"clip_{size}.transformer.text_projection.weight" for size in "lh")
 _SKIPPABLE = re.compile(r"(?P<blocks>clip_[lh]\.transformer\.text_model\.encoder\.layers)\.(?P<block>\d+)\.")
 
 
@@ -95,7 +96,10 @@ class Steps:
         if type(self.root).__name__ in _WITH_UNUSED_POOLED and isinstance(result, tuple):
             result = result[0]
         missing, finite = self._streaming.missing, all(all_finite(tensor) for tensor in tensors_in(result))
-        if (generated and missing.read) or (not finite and missing.shapes and (missing.read or not stages)):
+        suspects = [
+            key for key in missing.read or missing.shapes if not (self._may_skip and key in _UNUSED_PROJECTIONS)
+        ]
+        if (generated and missing.read) or (not finite and suspects and (missing.read or not stages)):
             raise missing.error()
         try:
             if generated or not finite:
@@ -172,7 +176,8 @@ class Steps:
                 twin.load(call.patcher.current_hooks, None if call.path else call.tokens)
                 run()
         call.stats.device, call.stats.weights = device, "stock"
-        self.check(results[0][0] if call.path else results[0], {}, call.generates, final=True)
+        # A streamed pass can name the clip skip that leaves a damaged block out.
+        self.check(results[0][0] if call.path else results[0], {}, call.generates, final=not self._may_skip)
         return results[0]
 
     def _is_rewired(self, call: Call, changes: list[Change]) -> bool:

@@ -135,7 +135,7 @@ def test_a_gguf_with_and_without_its_mmproj(new_comfy, shallow, name, architectu
 def image_rows(clip):
     """What Gemma's tower makes of a picture, as the first block gets it."""
     picture = torch.rand(1, 64, 64, 3, generator=torch.Generator().manual_seed(0))
-    tokens = clip.tokenize(TEXT, image=picture, skip_template=False, min_length=1)
+    tokens = clip.tokenize("a fox", image=picture, skip_template=False, min_length=1)
     with torch.inference_mode():
         return clip.encode_from_tokens_scheduled(tokens)
 
@@ -171,7 +171,7 @@ def test_a_gguf_that_cannot_be_run_rightly(new_comfy, shallow):
         converted.write_model(folder / "a.gguf", "gemma2", {key: state[key] for key in state if key != "spiece_model"})
         converted.write_model(folder / "b.gguf", "gemma2", state | {"model.layers.0.gate.weight": torch.ones(2)})
         converted.write_model(folder / "c.gguf", "phi3", state)
-        for name, message in (("a", "no vocabulary"), ("b", "layers.0.gate.*no place"), ("c", "phi3.*safetensors")):
+        for name, message in (("a", "no vocabulary"), ("b", "no place.*layers.0.gate"), ("c", "phi3.*safetensors")):
             with pytest.raises(TriptychError, match=f"{name}.gguf .*{message}"):
                 loaded(kind, f"{name}.gguf")
 

@@ -62,16 +62,16 @@ def test_control_tokens_and_chats(new_comfy):
             assert encoded(clip, f"<|im_start|>system\nBe brief.<|im_end|>\n{chat}") == ""
 
 
-@pytest.mark.parametrize("way", ["hosted", "own"])
+@pytest.mark.parametrize("way", ["streamed", "stock", "own"])
 def test_nan_in_a_block_that_a_clip_skip_leaves_out(comfy, shallow, way):
     with hosted.thin("sd15") as (kind, names):
         folder = shallow.folder("text_encoders")
-        state = load_file(folder / names[0] if way == "hosted" else shallow.path("l"))
+        state = load_file(folder / names[0] if way != "own" else shallow.path("l"))
         last = max(int(key.split(".")[3]) for key in state if ".layers." in key)
         state[f"text_model.encoder.layers.{last}.mlp.fc1.weight"][0, 0] = torch.nan
         save_file(state, folder / (name := f"nan {way}.safetensors"))
-        if way == "hosted":
-            ours, stocks = hosted_kinds.ours(kind, [name]), hosted.stock(kind, [name])
+        if way != "own":
+            ours, stocks = hosted_kinds.ours(kind, [name], way), hosted.stock(kind, [name])
         else:
             ours, stocks = comfy_host.our_clip("sd15", name), fresh_stock("sd15", name)
         with pytest.raises(TriptychError, match="CLIP Set Last Layer node at -2"):

@@ -76,18 +76,18 @@ def test_from_the_library(new_comfy, shallow, target, key):
 def test_a_rope_scaling_that_stock_ignores_and_another_models_vocabulary(new_comfy, shallow, scaling):
     from tokenizers import Tokenizer, models
 
-    name = shallow.without_config("qwen3")
+    name = shallow.without_config("qwen3_06b")
     folder = (shallow.folder("text_encoders") / name).parent
-    expected = encode(shared_stock("z_image", shallow.name("qwen3")))
+    expected = encode(shared_stock("anima", shallow.name("qwen3_06b")))
     try:
         words = {f"word{n}": n for n in range(151_700)}  # as many as Qwen has
         Tokenizer(models.WordLevel(words, unk_token="word0")).save(str(folder / "tokenizer.json"))
-        assert_same(encode(our_clip("z_image", name)), expected)
+        assert_same(encode(our_clip("anima", name)), expected)
         (folder / "tokenizer.json").unlink()
-        config = json.loads(shallow.path("qwen3").with_name("config.json").read_bytes())
+        config = json.loads(shallow.path("qwen3_06b").with_name("config.json").read_bytes())
         (folder / "config.json").write_text(json.dumps(config | {"rope_scaling": scaling, "rope_parameters": None}))
-        conditioning, report = run("TriptychEncode", clip=our_clip("z_image", name), text=WEIGHTED)
-        assert_same(conditioning, encode(shared_stock("z_image", shallow.name("qwen3")), WEIGHTED))
+        conditioning, report = run("TriptychEncode", clip=our_clip("anima", name), text=WEIGHTED)
+        assert_same(conditioning, encode(shared_stock("anima", shallow.name("qwen3_06b")), WEIGHTED))
         assert "state a rope scaling. ComfyUI does not read that" in report
         with pytest.raises(TriptychError, match="rope scaling of type"):
             encode(our_clip("raw", name))

@@ -111,6 +111,8 @@ def _in_our_words(request: Request, error: Exception) -> TriptychError:
                 if isinstance(weight.format, Unreadable):
                     return TriptychError(weight.format.error)
         cause, detail = "does not fit the model that ComfyUI builds for type", first_few(wrong, 2)
+    elif "tokenizer" in str(error):
+        cause, detail = "lacks the vocabulary that ComfyUI wants inside it for type", quoted(error, 200)
     else:
         cause, detail = "could not be loaded by ComfyUI as type", quoted(str(error) or type(error).__name__, 200)
     return TriptychError(
