@@ -146,7 +146,7 @@ def problem(node, passed):
     """Why the loader is not covered, or None."""
     import nodes
 
-    from triptych.host.hosted import switch
+    from triptych.host.hosted import loader_nodes
 
     kinds = kinds_of(node)
     if not kinds:
@@ -154,7 +154,7 @@ def problem(node, passed):
     for kind in kinds:
         if kind.name not in passed:
             return f"{kind.name} did not pass"
-    if switch.method_to_change(node["class_type"], nodes.NODE_CLASS_MAPPINGS[node["class_type"]]) is None:
+    if loader_nodes.sort_of(node["class_type"], nodes.NODE_CLASS_MAPPINGS[node["class_type"]]) is None:
         return f"the switch leaves {node['class_type']} to stock"
     return None
 

@@ -18,7 +18,8 @@ import run
 import triptych
 from contestant import into_page_cache
 from triptych.engine import cpu_product
-from triptych.engine.cache import Cache, disk_cap, shrink_disk
+from triptych.engine.cache import Cache
+from triptych.engine.disk_cache import disk_cap, shrink_disk
 from triptych.weights.quant.plain import Plain
 
 BLOCKS = 6  # few, so that the processor's rate is taken within seconds of the encode

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..engine import cache as caching
+from ..engine import disk_cache as caching
 from ..errors import readable_size
 from .shared import SOURCE_HELP, Device, Overwrite, Part, Subfolder, Tokenizer, load_arguments, progress_bar
 

@@ -95,6 +95,14 @@ def check_convention(target: str, convention: str) -> None:
         raise TriptychError(f"For {convention} the targets are {served}, not {target}. Choose one of those.")
 
 
+def _enough_for(encoders: Sequence[Encoder]) -> str:
+    """A sentence on the targets that need no more than these encoders."""
+    shapes = [encoder.architecture for encoder in encoders]
+    fitting = [found for recipe in CONVENTIONS["comfy"].values() if (found := recipe.fitting(shapes))]
+    names = [recipe.name for recipe in fitting if recipe.optional or len(recipe.slots) == len(encoders)]
+    return f" What is connected is enough for: {', '.join(names)}." if encoders and names else ""
+
+
 def fill_slots(
     target: str,
     encoders: Sequence[Encoder],
@@ -132,7 +140,9 @@ def fill_slots(
     absent = [slot for slot in recipe.slots if slot.key not in filled]
     if absent and not recipe.optional and not (may_omit and filled):
         models, parts = " and ".join(str(slot.model) for slot in absent), " and ".join(slot.part for slot in absent)
-        raise TriptychError(f"{target} needs {models}, which is not connected. Connect it to {parts}.{fits}")
+        raise TriptychError(
+            f"{target} needs {models}, which is not connected. Connect it to {parts}.{_enough_for(encoders)}"
+        )
     has_llm = any(bound.slot.part == "llm" for bound in filled.values())
     if not has_llm and (template is not None or (layer is not None and target != "raw")):
         raise TriptychError(f"A template or layer is for a language model, and this {target} has none. Leave it unset.")

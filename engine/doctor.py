@@ -14,7 +14,7 @@ import torch
 from ..errors import quoted, readable_size
 from ..model_management import CPU, accelerators, empty_device_cache
 from ..weights.mapping import Files
-from . import cache, probes, rates, selfcheck, transfer
+from . import disk_cache, probes, rates, selfcheck, transfer
 from .placement import Memory
 
 _ROOT = Path(__file__).resolve().parent.parent
@@ -96,11 +96,11 @@ def _device(device: torch.device, memory: Memory) -> Iterator[str]:
 
 
 def _cache() -> str:
-    folder = cache.folder()
+    folder = disk_cache.folder()
     if folder is None:
         return "off"
-    sizes = [size for _, size, _ in cache.disk_files(folder)]
-    return f"{folder}, {len(sizes)} entries, {readable_size(sum(sizes))} of {readable_size(cache.disk_cap())}"
+    sizes = [size for _, size, _ in disk_cache.disk_files(folder)]
+    return f"{folder}, {len(sizes)} entries, {readable_size(sum(sizes))} of {readable_size(disk_cache.disk_cap())}"
 
 
 def _without_user_names(text: str) -> str:

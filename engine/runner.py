@@ -15,6 +15,7 @@ from .joint.queued import QueuedPass
 from .linear import Patches, Weights
 from .placement import place, planned_memory, release
 from .runtime import Runtime
+from .tally import note_pass
 from .transfer import Feed, Resident
 from .values import all_finite, own_copy, tensors_in
 
@@ -96,4 +97,6 @@ class Runner:
         offer, offered = queued.take(self, setting)
         working = planned_memory(self.source, rows, patches)
         planned = min(self._memory_with(offered, rows, patches), working + _PLANNED_FOR_OTHERS) if offered else working
-        return place(self.source, device, planned, runtime.memory, self._residents, attempt, numerics.compute)
+        result, used = place(self.source, device, planned, runtime.memory, self._residents, attempt, numerics.compute)
+        note_pass(used, "held by Triptych" if any(one.size for one in self._residents) else "streamed from the file")
+        return result, used

@@ -59,6 +59,14 @@ class Source:
         """The source of these consecutive rows, or None if that needs `read`."""
         return None
 
+    def elements(self, some: range) -> "Source | None":
+        """The source of these consecutive elements of a vector, or None if that needs `read`."""
+        return None
+
+    def transposed(self) -> "Source | None":
+        """The source of the transposed matrix, or None if that needs `read`."""
+        return None
+
 
 class LazyTensor(torch.Tensor):
     """What stock asks of every weight in every pass is answered here, which is far quicker than torch's dispatch."""
@@ -116,10 +124,12 @@ class LazyTensor(torch.Tensor):
         if name == "empty_like":  # stock's cast_to makes its target this way
             given = {option: value for option, value in kwargs.items() if value is not None}
             return torch.empty(self.shape, **{"dtype": self.dtype, "device": self.device, **given})
-        if name == "__getitem__" and self.ndim == 2 and isinstance(args[0], slice):
-            rows = range(self.shape[0])[args[0]]
-            part = self.source.part(rows) if rows and rows.step == 1 else None
-            return None if part is None else LazyTensor.of((len(rows), self.shape[1]), self.dtype, part)
+        if name == "__getitem__" and self.ndim in (1, 2) and isinstance(args[0], slice):
+            rows, cut = range(self.shape[0])[args[0]], self.source.part if self.ndim == 2 else self.source.elements
+            part = cut(rows) if rows and rows.step == 1 else None
+            return None if part is None else LazyTensor.of((len(rows), *self.shape[1:]), self.dtype, part)
+        if name == "transpose" and self.ndim == 2 and sorted(args) == [0, 1] and (turned := self.source.transposed()):
+            return LazyTensor.of(self.shape[::-1], self.dtype, turned)
         return None
 
     @classmethod

@@ -15,7 +15,6 @@ from typing import Any
 from ..engine.hashing import digest
 
 EVENT = "triptych.messages"
-ROUTE = "/triptych/messages/{run}"
 MAX_MESSAGES = 1024
 MAX_RUNS = 16
 _PACKAGE = __name__.removesuffix("host.messages")
@@ -23,9 +22,19 @@ _PACKAGE = __name__.removesuffix("host.messages")
 Graph = Mapping[str, Mapping[str, Any]]  # as submitted, with subgraphs flattened
 
 
+@dataclass(frozen=True)
+class Call:
+    """One call of a CLIP's."""
+
+    model: str
+    seconds: float
+    way: str | None  # where its last pass ran, and who held the weights; None for a cache hit
+
+
 @dataclass
 class _Message:
     run: str
+    calls: list[Call] = field(default_factory=list)
     report: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     tokens: list[dict[str, Any]] = field(default_factory=list)
@@ -130,6 +139,12 @@ def show_report(lines: Iterable[str]) -> None:
         message.report = list(dict.fromkeys([*message.report, *lines]))
 
 
+def show_call(call: Call) -> None:
+    """Count a call into the running node's line on what it took."""
+    with _running_nodes_message() as message:
+        message.calls.append(call)
+
+
 def show_progress_text(context: Any, text: str) -> None:
     """Write beside the progress bar of the node that `running_context` gave."""
     with suppress(AttributeError):
@@ -160,29 +175,43 @@ def _errors(entry: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
+def _line(calls: list[Call], has_run: bool) -> str:
+    model, misses = " + ".join(dict.fromkeys(call.model for call in calls)), [call for call in calls if call.way]
+    if not has_run:
+        return f"{model}: nothing has changed, so ComfyUI kept the result"
+    if not misses:
+        return f"{model}: cache hit"
+    hits = f"; {len(calls) - len(misses)} of {len(calls)} from the cache" if len(misses) < len(calls) else ""
+    return f"{model}: {sum(call.seconds for call in calls):.2f} s {misses[-1].way}{hits}"
+
+
+def _content(message: _Message, run: str, node: Mapping[str, Any]) -> dict[str, Any]:
+    content = {name: value for name, value in vars(message).items() if name not in ("run", "calls")}
+    has_run = message.run == run
+    if message.calls and not (has_run and node.get("class_type") == "TriptychEncode"):  # that has a line for each
+        content["report"] = [_line(message.calls, has_run), *(message.report if has_run else ())]
+    return content
+
+
+def graph_of(run: str) -> Graph:
+    """That of one of the latest runs. A node that the switch ran has a `fingerprint`."""
+    with _lock:
+        _note_the_current_run()
+        return _graphs.get(run, {})
+
+
 def messages_of(run: str) -> dict[str, Any]:
     """The messages of a run that has started, by node id."""
     is_over = _progress().prompt_id != run  # for a run that was cleared from the history
-    entry = prompt_server().prompt_queue.get_history(prompt_id=run).get(run, {})
+    queue, graph = prompt_server().prompt_queue, graph_of(run)
+    entry = queue.get_history(prompt_id=run).get(run, {})
     nodes: dict[str, Any] = {}
     with _lock:
-        _note_the_current_run()
-        graph, known = _graphs.get(run, {}), dict[str, str]()
-        for node_id in graph:
+        known: dict[str, str] = {}
+        for node_id, node in graph.items():
             message = _messages.get(_signature(graph, node_id, known))
-            content = {name: value for name, value in vars(message).items() if name != "run"} if message else {}
-            if any(content.values()):
+            if message is not None and any((content := _content(message, run, node)).values()):
                 nodes[node_id] = content
     nodes |= {node_id: {"error": text} for node_id, text in _errors(entry).items()}
-    return {"finished": is_over or bool(entry), "nodes": nodes}
-
-
-def serve_messages() -> None:
-    """Add the route that the page asks. Call it once, while ComfyUI loads the pack."""
-    if server := prompt_server():
-        from aiohttp import web
-
-        async def answer(request: web.Request) -> web.Response:
-            return web.json_response(messages_of(request.match_info["run"]), headers={"Cache-Control": "no-store"})
-
-        server.routes.get(ROUTE)(answer)
+    is_waiting = any(item[1] == run for item in queue.get_current_queue_volatile()[1])
+    return {"finished": not is_waiting and (is_over or bool(entry)), "waiting": is_waiting, "nodes": nodes}

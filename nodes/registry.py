@@ -3,10 +3,10 @@
 from contextlib import suppress
 from typing import Any
 
+from ..host import routes
 from ..host.doctor import serve_doctor
 from ..host.hosted import switch
 from ..host.memory import follow_free_memory
-from ..host.messages import serve_messages
 from .compare import TriptychCompare
 from .hosted import TriptychLoadCLIP
 from .loaders import TriptychLoadClipG, TriptychLoadClipL, TriptychLoadEncoder, TriptychLoadT5XXL, TriptychSaveEncoder
@@ -32,7 +32,7 @@ _NODES: tuple[Any, ...] = (
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: node.TITLE for node in _NODES}
 
-serve_messages()
+routes.serve()
 serve_doctor()
 follow_free_memory()
 switch.install()

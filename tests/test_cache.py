@@ -20,7 +20,7 @@ from support.checks import assert_close, assert_same_result, run_cli
 from support.shallow import randn
 from triptych.conditioning.pipeline import Overrides
 from triptych.conditioning.prompts import Controls
-from triptych.engine import cache
+from triptych.engine import cache, disk_cache
 from triptych.engine.cache import CACHE
 from triptych.engine.runtime import Runtime
 
@@ -71,7 +71,7 @@ def test_least_recently_used_goes_first(sd3, passes, monkeypatch, cache_folder):
         sd3.encode(prompt, strengths={"clip_l": 0, "clip_g": 0})  # 1.2 MiB
         return len(passes)
 
-    monkeypatch.setattr(cache, "_SHRINK_WAIT", None)
+    monkeypatch.setattr(disk_cache, "_SHRINK_WAIT", None)
     for ram, disk in (("3", "0"), ("0", "3")):
         CACHE.forget()
         monkeypatch.setenv("TRIPTYCH_CACHE_RAM_MB", ram)
@@ -87,7 +87,7 @@ def put_entries(numbers, store=CACHE):
 
 def test_misses_seldom_list_the_folder_and_it_keeps_its_cap(cache_folder, monkeypatch):
     listings, scandir = [], os.scandir
-    monkeypatch.setattr(cache, "_SHRINK_WAIT", None)
+    monkeypatch.setattr(disk_cache, "_SHRINK_WAIT", None)
     monkeypatch.setenv("TRIPTYCH_CACHE_DISK_MB", "8")
     with monkeypatch.context() as patch:
         patch.setattr(os, "scandir", lambda path: (listings.append(path), scandir(path))[1])
@@ -106,7 +106,7 @@ def test_misses_seldom_list_the_folder_and_it_keeps_its_cap(cache_folder, monkey
 def test_a_miss_does_not_wait_for_a_slow_listing(cache_folder, monkeypatch):
     """The folder is as the first release left it: over the cap, and with no tally."""
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "_SHRINK_WAIT", None)
+        patch.setattr(disk_cache, "_SHRINK_WAIT", None)
         put_entries(range(30))
     (cache_folder / "size.tally").unlink()
     monkeypatch.setenv("TRIPTYCH_CACHE_DISK_MB", "1")
@@ -115,7 +115,7 @@ def test_a_miss_does_not_wait_for_a_slow_listing(cache_folder, monkeypatch):
     put_entries(range(30, 33), store)
     assert len(os.listdir(cache_folder)) == 33
     may_list.set()
-    store._shrinking[cache_folder].join()
+    store._disk._shrinking[cache_folder].join()
     assert sum(file.stat().st_size for file in cache_folder.iterdir()) <= 1 << 20
 
 
@@ -167,7 +167,7 @@ raw.encode("a fox")
 def test_another_process_writes_an_entry_and_is_killed_during_the_next(
     tiny, raw, cache_folder, passes, monkeypatch, tmp_path, capsys
 ):
-    monkeypatch.setattr(cache, "_SHRINK_WAIT", None)
+    monkeypatch.setattr(disk_cache, "_SHRINK_WAIT", None)
     assert subprocess.run([sys.executable, "-c", KILLED, tiny.folder("clip")]).returncode == 9
     arguments = ("encode", "a dog", "--encoder", tiny.folder("clip"), "-o", tmp_path / "a.safetensors")
     assert "cache hit" in run_cli(capsys, *arguments)[1] and passes == []
@@ -198,7 +198,7 @@ def test_two_processes_share_a_folder_that_keeps_evicting(tiny, monkeypatch):
 
 
 def test_cache_commands(raw, cache_folder, capsys, monkeypatch):
-    monkeypatch.setattr(cache, "_SHRINK_WAIT", None)
+    monkeypatch.setattr(disk_cache, "_SHRINK_WAIT", None)
     raw.encode("a fox")
     (cache_folder / "mine.txt").touch()
     assert f"{cache_folder}: 1 entries" in run_cli(capsys, "cache", "info")[1]
@@ -282,10 +282,10 @@ def test_a_long_prompts_working_memory_is_given_back(shallow):
 
 def test_an_update_of_triptych_gets_none_of_the_old_results(tmp_path, monkeypatch):
     (tmp_path / "engine").mkdir()
-    monkeypatch.setattr(cache, "__file__", str(tmp_path / "engine/cache.py"))
+    monkeypatch.setattr(disk_cache, "__file__", str(tmp_path / "engine/disk_cache.py"))
     for version, code in enumerate(("eps = 1e-6", "eps = 1e-5", "eps = 1e-6")):
         (tmp_path / "engine/linear.py").write_text(code)
-        monkeypatch.setattr(cache, "OWN_CODE", cache._own_code())
+        monkeypatch.setattr(disk_cache, "OWN_CODE", disk_cache._own_code())
         result = cache.Cache().fetch("a prompt", lambda version=version: (torch.tensor(version), True))
         assert result == version % 2
 

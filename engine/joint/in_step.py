@@ -72,7 +72,7 @@ class JointPass:
         self._limit = TimeLimit(offer, history_of(first.model), first.elements, first.generates)
         self._followers: dict[Follower, QueuedPass] = {}
         self._unstarted: list[Follower] = []
-        self._given_up = 0
+        self._given_up, self._began = 0, time.perf_counter()
 
     def run(self, weights: Weights, function: Callable[[Weights], Result]) -> Result:
         """The running pass's result. The followers that the time allows have theirs afterwards."""
@@ -95,10 +95,11 @@ class JointPass:
 
     def keep_results(self) -> None:
         """Put the followers' results into the cache. Call it once the files have closed unchanged."""
+        each = (time.perf_counter() - self._began) / (len(self._followers) + 1)
         for follower, one in self._followers.items():
             if follower.result is not None:
                 with CACHE.promising(one.job):
-                    CACHE.put(follower.result)
+                    CACHE.put(follower.result, each)
                 one.is_done = True
 
     def _follow(self, one: QueuedPass, follower: Follower) -> Entries:

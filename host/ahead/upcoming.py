@@ -16,11 +16,11 @@ _MOST_JOBS = 64
 _ran: set[str] = set()  # signatures of the running graph's nodes that have run, in this job or one before it
 
 
-def note_loaded(clip: Any) -> None:
+def note_loaded(clip: Any, output: int = 0) -> None:
     """Remember the running node's CLIP, for the waiting jobs that have the same node."""
     with suppress(Exception):  # they then encode for themselves
         if (running := graphs.jobs()[0]) is not None:
-            live_clips[running.signature(messages.running_context().node_id), 0] = clip
+            live_clips[running.signature(messages.running_context().node_id), output] = clip
 
 
 class Upcoming:

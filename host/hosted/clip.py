@@ -10,6 +10,7 @@ from typing import Any
 import comfy.model_patcher
 import torch
 
+from ...engine.tally import note_pass
 from ...errors import FinalError, TriptychError
 from ...notices import gathering, log, notify
 from ...tokenizers.syntax import check_prompt
@@ -18,6 +19,7 @@ from ..ahead import encoding as ahead
 from ..binding import BindingCLIP, adopted
 from ..loras import lora_notices
 from ..replacing import replaced
+from ..reporting import reported
 from . import media
 from .call import ENCODE, Stats
 from .floor import cause_of, is_final
@@ -112,6 +114,7 @@ class HostedCLIP(BindingCLIP):
             raise
         hosted.steps.check(result, {}, generated=False, final=True)
         notify(f"ComfyUI itself ran {hosted.request.label}, with no streaming and no cache: {cause_of(failure)}.")
+        note_pass(self.patcher.load_device, "held by ComfyUI")
         hosted.stats = Stats(1, time.perf_counter() - began, self.patcher.load_device, "stock")
         return result
 
@@ -137,7 +140,7 @@ class HostedCLIP(BindingCLIP):
                 if waiting.node == messages.running_context():
                     notify(*waiting.on_text, *waiting.on_media)
                 notify(*lora_notices(self.patcher))
-            with media.explaining_failures(args[:1]):
+            with media.explaining_failures(args[:1]), reported(hosted.name):
                 result = self._or_by_stock(ours, call)
         self.stats, hosted.stats = hosted.stats, Stats()
         self.stats.notices = notices

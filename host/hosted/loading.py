@@ -20,7 +20,7 @@ from ..ahead.upcoming import note_loaded
 from ..messages import Graph
 from .floor import stock_instead
 
-NO_FILE = "none"
+NO_FILE, AS_STOCK = "none", "Runs as stock does"
 WEIGHTS = ("auto", "streamed", "stock")
 
 
@@ -34,6 +34,7 @@ class LoaderCall:
     kind: str
     precision: str = "auto"
     weights: str = "auto"
+    floor: Callable[[], Any] | None = None  # gives the CLIP if we cannot; by default the call itself
 
     def request(self) -> Any:
         from .files.opening import open_files
@@ -63,6 +64,13 @@ def call_for(names: Sequence[str | None], kind: str, device: str, precision: str
         raise TriptychError(
             "No file is chosen. Put a text encoder in models/text_encoders, and choose it as clip_name."
         )
+    return call_on(paths, kind, device, precision, weights)
+
+
+def call_on(
+    paths: Sequence[str], kind: str, device: str = "auto", precision: str = "auto", weights: str = "auto"
+) -> LoaderCall:
+    """The call that stock's loaders make for these files."""
     options = {} if device in ("auto", "default") else {"load_device": pick_device(device), "offload_device": CPU}
     # As in stock's loaders, a type that has no member of its own, such as sdxl, is the default one.
     clip_type = getattr(comfy.sd.CLIPType, kind.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
@@ -106,14 +114,16 @@ def _checked(request: Any) -> tuple[Any, list[str]]:
         raise
     if not check_hosted(clip):
         notify(*clip.patcher.hosted.skeleton.on_unused_files)
-    note_loaded(clip)
-    return clip, clip.patcher.hosted.describe()
+    return clip, clip.patcher.hosted.describe(clip.tokenizer)
 
 
 def load(call: LoaderCall) -> tuple[Any, list[str]]:
     """The CLIP and the lines of its report."""
     try:
-        return _checked(call.request())
+        clip, lines = _checked(call.request())
+        note_loaded(clip)
+        return clip, lines
     except Exception as error:
         failure = error
-    return stock_instead(lambda: call.load_clip(list(call.paths), **call.arguments), failure), ["Runs as stock does"]
+    floor = call.floor or (lambda: call.load_clip(list(call.paths), **call.arguments))
+    return stock_instead(floor, failure), [AS_STOCK]

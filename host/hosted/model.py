@@ -22,6 +22,7 @@ from . import code, settings
 from .call import ENCODE, Call, Stats
 from .floor import cause_of, is_final
 from .following import queued_pass
+from .naming import model_name, purpose
 from .request import Request
 from .settings import Entrance
 from .shortcuts import sequences
@@ -61,19 +62,19 @@ class HostedModel:
         for method in (ENCODE, "generate"):
             if hasattr(self.root, method):
                 setattr(self.root, method, Entrance(self._enter, "", method))
-        self.steps = Steps(request, skeleton, device)
+        self.name = model_name(request, self.root)
+        self.steps = Steps(request, skeleton, device, self.name)
 
-    def describe(self) -> list[str]:
+    def describe(self, tokenizer: object) -> list[str]:
         """The loader's report, with its notices. Stock often ignores the type, so this says what it really built."""
         notify(*self.skeleton.notices, *(notice for file in self.request.files for notice in file.notices()))
-        lines = [f"ComfyUI's model: {self.steps.runner.name}"]
+        lines = [self.name + purpose(self.request, tokenizer)]
         for file in dict.fromkeys(stored.file for stored in self.skeleton.origins.values()):
-            own = {key: stored.weight for key, stored in self.skeleton.origins.items() if stored.file is file}
+            own = [stored.weight for stored in self.skeleton.origins.values() if stored.file is file]
             formats = Counter[str]()
-            for weight in own.values():
+            for weight in own:
                 formats[weight.format.name] += weight.stored.size
-            places = ", ".join(dict.fromkeys(key.partition(".")[0] for key in own))
-            lines.append(f"{places}: {file.label}, {formats.most_common(1)[0][0]}")
+            lines.append(f"{file.label}, {formats.most_common(1)[0][0]}")
         way = "streamed" if self.request.weights == "auto" and self.device.type == "cpu" else self.request.weights
         return [*lines, f"Runs on {self.device}. {_WAYS['stock' if self.skeleton.unstreamable else way]}"]
 

@@ -17,7 +17,7 @@ from ...tokenizers.lint import examine
 from ...tokenizers.shipped import t5_vocabulary
 from ...tokenizers.syntax import Segment, parse
 
-_NAMES = {"l": "CLIP-L", "g": "CLIP-G", "t5xxl": "T5-XXL", "umt5xxl": "UMT5-XXL"}
+_NAMES = {"l": "CLIP-L", "g": "CLIP-G", "h": "CLIP-H", "t5xxl": "T5-XXL", "umt5xxl": "UMT5-XXL"}
 _takes_weights: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 

@@ -16,6 +16,7 @@ from ...engine import selfcheck
 from ...engine.linear import Weights
 from ...engine.placement import planned_memory
 from ...engine.runner import Runner
+from ...engine.tally import note_pass
 from ...engine.values import all_finite, map_leaves, map_tensors, tensors_in
 from ...errors import FinalError, NotFiniteError, TriptychError, clip_skip_advice
 from ...model_management import is_out_of_ram, release_freed_memory
@@ -83,9 +84,9 @@ def run_module(top: torch.nn.Module, device: torch.device, call: Call, shortened
 
 
 class Steps:
-    def __init__(self, request: Request, skeleton: Skeleton, device: torch.device) -> None:
+    def __init__(self, request: Request, skeleton: Skeleton, device: torch.device, name: str) -> None:
         self._label, self.root, self._streaming = request.label, skeleton.root, skeleton.streaming
-        self.runner = Runner(self._streaming.source, type(self.root).__name__.rstrip("_"))
+        self.runner = Runner(self._streaming.source, name)
         self.choice = Choice(request, skeleton, device)
         self.as_built = Snapshot(self.root)
         self.running: torch.nn.Module | None = None  # the root that a pass is running on
@@ -141,7 +142,9 @@ class Steps:
 
         def one_pass(weights: Weights) -> _Unchecked:
             room = self._room(runtime.memory.free(weights.device), call) if shortened else 0
-            current = Pass(weights, before_product, runtime.tick, room, watchful)
+            # Generation moves ComfyUI's bar itself, by the token.
+            tick = (lambda done, total: None) if call.generates or self._generates else runtime.tick
+            current = Pass(weights, before_product, tick, room, watchful)
             if call.generates:
                 current.expect_generation()
             with streaming.during(current), buffers_on(self.root, streaming.device), injected(call.patcher):
@@ -176,6 +179,7 @@ class Steps:
                 twin.load(call.patcher.current_hooks, None if call.path else call.tokens)
                 run()
         call.stats.device, call.stats.weights = device, "stock"
+        note_pass(device, "held by ComfyUI")
         # A streamed pass can name the clip skip that leaves a damaged block out.
         self.check(results[0][0] if call.path else results[0], {}, call.generates, final=not self._may_skip)
         return results[0]

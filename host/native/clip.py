@@ -1,5 +1,6 @@
 """The CLIP that Triptych SD3 and Triptych Combine give."""
 
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +12,7 @@ from ...errors import TriptychError
 from ..binding import BUILD_DEVICE, BindingCLIP, BindingPatcher, adopted, not_dynamic
 from ..loras import lora_notices
 from ..patches import PatchLists
+from ..reporting import reported
 from .skeleton import ENCODE, Binding, TriptychEncoders, skeleton_for, unsupported
 from .tokenizer import Tokenizer
 
@@ -46,6 +48,17 @@ class TriptychCLIP(BindingCLIP):
     def cond_stage_model(self, model: torch.nn.Module) -> None:
         if model is not self.patcher.model:
             raise unsupported("having its model replaced")
+
+    def _reported(self) -> AbstractContextManager[None]:
+        return reported(" + ".join(bound.encoder.name for bound in self.cond_stage_model.pipeline.encoders.values()))
+
+    def encode_from_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        with self._reported():
+            return super().encode_from_tokens(*args, **kwargs)
+
+    def encode_from_tokens_scheduled(self, *args: Any, **kwargs: Any) -> Any:
+        with self._reported():
+            return super().encode_from_tokens_scheduled(*args, **kwargs)
 
     def load_sd(self, *args: Any, **kwargs: Any) -> None:
         self.cond_stage_model.load_sd()

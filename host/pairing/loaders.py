@@ -8,9 +8,9 @@ from ...encoders.encoder import Encoder
 from ...errors import FinalError
 from ...notices import notify
 from .. import messages
+from ..hosted.naming import encoders_in
 from ..hosted.request import Request
 from .checking import Chosen, check_against_models, running_uses
-from .encoder_files import encoders_in
 
 _OPTIONAL = ("byt5_small",)  # an encoder that runs only for some prompts
 # Our own encoders' names, where the pairings have another.

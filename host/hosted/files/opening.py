@@ -25,6 +25,7 @@ from .from_gguf import gguf_file
 VOCABULARIES = ("spiece_model", "tekken_model", "tokenizer_json")
 _IN_CHECKPOINT = re.compile(r"text_encoders\.(?P<slot>\w+)\.transformer\.")
 LTX_PROJECTION = "text_embedding_projection."
+_HOMES_IN_CHECKPOINTS = ("cond_stage_model.", "conditioner.", "text_encoders.", "text_encoder.")
 _MULTILINGUAL = 250_000  # rows of a T5's embedding table
 _NOT_WEIGHTS = (*COMPANIONS, *VOCABULARIES, "scaled_fp8")
 _FOLDED_KERNEL = "visual.patch_embed.proj.weight"  # GGUF has at most four dimensions, so its first two are joined
@@ -163,6 +164,21 @@ def open_files(paths: Sequence[Path], kind: str) -> list[EncoderFile]:
     if not any(file.is_recognised for file in files):
         raise not_an_encoder(files[0])
     return files
+
+
+def open_checkpoint(path: Path) -> EncoderFile | None:
+    """A whole checkpoint, in which stock finds the encoders itself. None if it has none."""
+    (bundle,) = open_bundles(path)
+    if not any(key.startswith(_HOMES_IN_CHECKPOINTS) for key in bundle.tensors):
+        return None
+    if any(stored.loaded is not None for stored in bundle.tensors.values()):
+        raise TriptychError(f"{bundle.label} is in an old format, which cannot be read a part at a time")
+
+    def vocabularies() -> dict[str, bytes]:
+        return {key: data for key in bundle.tensors if key.endswith(VOCABULARIES) and (data := bundle.embedded(key))}
+
+    weights = _Renamed(bundle, "")
+    return EncoderFile(bundle.label, (bundle,), weights, vocabularies, is_stocks=True, notes=bundle.notes())
 
 
 def not_an_encoder(file: EncoderFile) -> TriptychError:

@@ -51,6 +51,20 @@ class Stored(Source):
         super().hold(values, written)
         self.is_written = self.is_written or written
 
+    def _seen_as(self, weight: Weight) -> "Stored | None":
+        return None if self._held is not None else Stored(self.file, self.name, weight, self._budget)
+
+    def part(self, rows: range) -> Source | None:
+        """Stock cuts a checkpoint's fused attention into three."""
+        return self._seen_as(self.weight.some_rows(rows))
+
+    def elements(self, some: range) -> Source | None:
+        return self.part(some) if self.weight.format.plain_dtype else None
+
+    def transposed(self) -> Source | None:
+        is_as_stored = not self.weight.transposed and self.weight.order is None
+        return self._seen_as(self.weight.rearranged(transposed=True)) if is_as_stored else None
+
     @property
     def only_stock_reads(self) -> bool:
         """Whether it is in a format that this ComfyUI knows, and we do not."""
@@ -111,7 +125,7 @@ def _in_our_words(request: Request, error: Exception) -> TriptychError:
                 if isinstance(weight.format, Unreadable):
                     return TriptychError(weight.format.error)
         cause, detail = "does not fit the model that ComfyUI builds for type", first_few(wrong, 2)
-    elif "tokenizer" in str(error):
+    elif "invalid tokenizer" in str(error):
         cause, detail = "lacks the vocabulary that ComfyUI wants inside it for type", quoted(error, 200)
     else:
         cause, detail = "could not be loaded by ComfyUI as type", quoted(str(error) or type(error).__name__, 200)

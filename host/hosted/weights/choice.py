@@ -55,6 +55,8 @@ class Choice:
     def only_stock_can(self, generating: bool, seen_quantised_products: bool) -> bool:
         """Whether streaming would fail, or give other numbers than stock. The node then says why."""
         reason = self._skeleton.unstreamable
+        if any(key in self._skeleton.streaming.edits for key in self._skeleton.made):
+            reason = "a LoRA or merge changes a weight that ComfyUI makes as it loads"
         if seen_quantised_products or self.wants_quantised_products(generating):
             reason = "ComfyUI multiplies in the file's own few bits here, which only it can do"
         if reason and self._request.weights != "stock":

@@ -30,6 +30,7 @@ class Skeleton:
     unstreamable: str | None  # why only stock can hold the weights, if that is so
     notices: list[str]
     on_unused_files: list[str]
+    made: list[str]  # the parameters that stock computed as it loaded, which are real tensors
 
 
 def _check_all_are_used(request: Request, origins: Mapping[str, Stored]) -> list[str]:
@@ -67,12 +68,14 @@ def build_skeleton(request: Request) -> tuple[Any, Skeleton]:
     origins: dict[str, Stored] = {}
     lazy: dict[str, torch.Tensor] = {}
     defaults: list[str] = []
+    made: list[str] = []
     for key, parameter in list(root.named_parameters(remove_duplicate=False)):
         values = built.values_of(parameter)
         if isinstance(values, Stored):
             origins[key], lazy[key] = values, parameter
         elif values is not None:
             _set(root, key, torch.nn.Parameter(values.to(parameter.dtype, copy=True), requires_grad=False))
+            made.append(key)
         elif not built.has_default(parameter):
             lazy[key] = parameter
         elif not key.endswith("logit_scale"):  # no file has that, and nothing uses it
@@ -102,4 +105,4 @@ def build_skeleton(request: Request) -> tuple[Any, Skeleton]:
         tensor._is_param = True  # isinstance(..., torch.nn.Parameter) asks for this
         _set(root, key, tensor)
     unstreamable = _why_unstreamable(weights, built.operations.unstreamed)
-    return built.clip, Skeleton(root, streaming, origins, unstreamable, notices, on_unused_files)
+    return built.clip, Skeleton(root, streaming, origins, unstreamable, notices, on_unused_files, made)
