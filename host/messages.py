@@ -201,9 +201,11 @@ def graph_of(run: str) -> Graph:
 
 
 def messages_of(run: str) -> dict[str, Any]:
-    """The messages of a run that has started, by node id."""
-    is_over = _progress().prompt_id != run  # for a run that was cleared from the history
-    queue, graph = prompt_server().prompt_queue, graph_of(run)
+    """A run's messages, by node id. It is not `known` if it was taken out of the queue, or ran before a restart."""
+    queue = prompt_server().prompt_queue
+    running, waiting = ([item[1] for item in items] for items in queue.get_current_queue_volatile())
+    is_waiting = run in waiting or (run in running and _progress().prompt_id != run)
+    graph = graph_of(run)
     entry = queue.get_history(prompt_id=run).get(run, {})
     nodes: dict[str, Any] = {}
     with _lock:
@@ -213,5 +215,5 @@ def messages_of(run: str) -> dict[str, Any]:
             if message is not None and any((content := _content(message, run, node)).values()):
                 nodes[node_id] = content
     nodes |= {node_id: {"error": text} for node_id, text in _errors(entry).items()}
-    is_waiting = any(item[1] == run for item in queue.get_current_queue_volatile()[1])
-    return {"finished": not is_waiting and (is_over or bool(entry)), "waiting": is_waiting, "nodes": nodes}
+    is_finished = not is_waiting and run not in running
+    return {"finished": is_finished, "waiting": is_waiting, "known": bool(graph or entry), "nodes": nodes}

@@ -37,7 +37,7 @@ def _user(request: Any) -> str | None:
 async def _messages(request: Any) -> Any:
     run = request.match_info["run"]
     if args.multi_user and (run not in _owners or _owners[run] != _user(request)):
-        return _answer({"finished": True, "waiting": False, "nodes": {}})
+        return _answer({"finished": True, "waiting": False, "known": False, "nodes": {}})
     content = messages.messages_of(run)
     return _answer({**content, "nodes": switch.as_it_is_now(messages.graph_of(run), content["nodes"])})
 

@@ -26,8 +26,8 @@ def _hunyuan_video(width, channels, patch, *more):
     return shapes | dict.fromkeys(more, (1152,))
 
 
-def _unet(**config):
-    """All tensors, by ComfyUI's own class."""
+def unet(**config):
+    """A function that gives all of a U-Net's shapes, by ComfyUI's own class."""
 
     def shapes():
         import comfy.ops
@@ -65,7 +65,7 @@ _ANIMA = {
     **{"blocks.0.mlp.layer1.weight": (64, 2048), "x_embedder.proj.1.weight": (2048, 68)},
     "llm_adapter.blocks.0.cross_attn.q_proj.weight": (1024, 1024),
 }
-_SDXL = _unet(
+_SDXL = unet(
     **{"channel_mult": [1, 2, 4], "num_res_blocks": [2, 2, 2], "num_head_channels": 64, "context_dim": 2048},
     **{"transformer_depth": [0, 0, 2, 2, 10, 10], "transformer_depth_output": [0, 0, 0, 2, 2, 2, 10, 10, 10]},
     **{"transformer_depth_middle": 10, "use_linear_in_transformer": True},

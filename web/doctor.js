@@ -1,17 +1,9 @@
 // Settings > Triptych: the report of `triptych doctor`, for users who have no terminal.
 import { api } from "../../scripts/api.js";
-import { app } from "../../scripts/app.js";
+import { button, column } from "./controls.js";
 
 const BOX = `width: min(36rem, 45vw); height: 18rem; padding: 6px; font: 12px/1.4 monospace; border: 1px solid #888;
   border-radius: 4px; color: var(--input-text); background: var(--comfy-input-bg);`;
-
-function button(text, action) {
-  const made = Object.assign(document.createElement("button"), { type: "button", textContent: text });
-  made.style.cssText = `padding: 6px 12px; border: 1px solid #888; border-radius: 6px; cursor: pointer;
-    color: var(--input-text); background: var(--comfy-input-bg);`;
-  made.addEventListener("click", action);
-  return made;
-}
 
 async function fetchReport() {
   try {
@@ -23,7 +15,7 @@ async function fetchReport() {
   }
 }
 
-function doctor() {
+export function doctorView() {
   const box = Object.assign(document.createElement("textarea"), { readOnly: true, ariaLabel: "Triptych's report" });
   box.style.cssText = BOX;
   const copy = button("Copy", () => {
@@ -38,22 +30,6 @@ function doctor() {
     copy.textContent = "Copy";
     whole.append(box, copy);
   });
-  const whole = document.createElement("div");
-  whole.style.cssText = "display: flex; flex-direction: column; align-items: flex-end; gap: 6px;";
-  whole.append(make);
+  const whole = column(make);
   return whole;
 }
-
-app.registerExtension({
-  name: "Triptych.Doctor",
-  settings: [
-    {
-      id: "Triptych.Doctor",
-      category: ["Triptych", "Troubleshooting", "Doctor"],
-      name: "Check this computer",
-      tooltip: "Tests your GPU and lists versions and speeds, to paste into a bug report. It holds no prompts or user names, and is sent nowhere.",
-      type: doctor,
-      defaultValue: "",
-    },
-  ],
-});

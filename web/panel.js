@@ -1,8 +1,11 @@
 // Draws messages on a node. Their text is only ever assigned as text, never as markup.
+import { app } from "../../scripts/app.js";
 import { chartView } from "./chart.js";
 
 const WIDGET = "triptych_report";
 const MARGIN = 6;
+const SPACING = 4; // between widgets
+const MIN_WIDTH = 300; // of a node with a panel
 const MAX_HEIGHT = 240; // what is longer scrolls
 
 // The panel brings its own background, so that its contrast holds on any node colour and in any palette.
@@ -15,6 +18,7 @@ const STYLE = `
 .triptych-content { position: absolute; inset: 0; overflow: auto; box-sizing: border-box; padding: 4px 6px;
   border-radius: 4px; outline: none; font: 11px/1.4 sans-serif; color: var(--text); background: var(--paper);
   white-space: pre-wrap; overflow-wrap: anywhere; user-select: text; cursor: text; }
+.triptych-maker { float: right; margin-left: 8px; font-weight: bold; color: var(--faint); }
 .triptych-name { font-weight: bold; }
 .triptych-name:not(:first-child) { margin-top: 3px; }
 .triptych-chunk { display: flex; flex-wrap: wrap; gap: 2px; margin: 2px 0; padding: 3px; border: 1px solid #888;
@@ -96,12 +100,12 @@ function heightOf(root, width) {
 
 function addPanel(node) {
   const content = element("content");
-  const panel = { root: element("panel", "", [content]), content, height: 0, grownBy: 0 };
+  const panel = { root: element("panel", "", [content]), content, height: 0, ownSize: [...node.size] };
   const options = {
     serialize: false,
     margin: MARGIN,
     getMinHeight: () => panel.height + 2 * MARGIN,
-    getMaxHeight: () => (panel.scrolls ? undefined : panel.height + 2 * MARGIN),
+    getMaxHeight: () => panel.height + 2 * MARGIN,
   };
   panel.widget = node.addDOMWidget(WIDGET, WIDGET, panel.root, options);
   panel.widget.serialize = false;
@@ -115,20 +119,45 @@ export function claimWheel(event) {
   if (content && content.scrollHeight > content.clientHeight && !event.ctrlKey) event.stopPropagation();
 }
 
-// The node grows only where the panel has no room, and shrinks back when the panel does.
-function resize(node, panel) {
-  const own = node.size[1] - panel.grownBy;
-  const needed = Math.max(own, node.computeSize()[1]);
-  panel.grownBy = needed - own;
-  node.setSize([node.size[0], needed]);
+// A node grows by its panel, so that its own widgets keep their room. This is its size without.
+const ownSize = (node) => [...(panels.get(node)?.ownSize ?? node.size)];
+
+/** What the user drags a node by counts as its own size. Nodes 2.0 resizes nodes by itself too, which does not. */
+export function followResizing() {
+  const nodes = (app.canvas.graph?.nodes ?? []).filter((node) => panels.has(node));
+  const before = nodes.map((node) => [node, panels.get(node).drawn, [...node.size]]);
+  function released() {
+    for (const [node, drawn, size] of before) {
+      const panel = panels.get(node);
+      if (panel?.drawn !== drawn) continue; // it was resized for a new message
+      panel.ownSize = panel.ownSize.map((length, axis) => Math.max(length + node.size[axis] - size[axis], 0));
+    }
+  }
+  window.addEventListener("pointerup", released, { capture: true, once: true });
+}
+
+/** Have the node saved at its own size. */
+export function saveOwnSize(node) {
+  const onSerialize = node.onSerialize;
+  node.onSerialize = function (saved, ...others) {
+    if (panels.has(this)) saved.size = ownSize(this);
+    return onSerialize?.call(this, saved, ...others);
+  };
+}
+
+// A classic node's panel is put in its place when the canvas is drawn, once the page has taken the widget up.
+function resize(node, size) {
+  node.setSize(size);
   node.setDirtyCanvas(true, true);
+  requestAnimationFrame(() => app.canvas.draw(true, true));
 }
 
 function removePanel(node, panel) {
+  const own = ownSize(node);
   panels.delete(node);
   panel.widget.onRemove?.();
   node.removeWidget(panel.widget);
-  resize(node, panel);
+  resize(node, own);
 }
 
 /** Make the node show these messages and no others. */
@@ -140,13 +169,13 @@ export function draw(node, messages) {
   }
   const drawn = JSON.stringify(messages);
   if (panel?.drawn === drawn) return; // keeps the user's scrolling and selection
+  const own = ownSize(node);
   panel ??= addPanel(node);
   panel.drawn = drawn;
-  panel.content.replaceChildren(...messages.flatMap(messageView));
+  panel.content.replaceChildren(element("maker", "Triptych"), ...messages.flatMap(messageView));
   panel.content.scrollTop = 0;
-  const height = heightOf(panel.root, node.size[0] - 48) + 2; // Nodes 2.0 has the wider margins
-  panel.scrolls = height > MAX_HEIGHT;
+  const height = heightOf(panel.root, Math.max(own[0], MIN_WIDTH) - 48) + 2; // Nodes 2.0 has the wider margins
   panel.height = Math.min(height, MAX_HEIGHT);
   panel.root.style.minHeight = `${panel.height}px`;
-  resize(node, panel);
+  resize(node, [Math.max(own[0], MIN_WIDTH), own[1] + panel.height + 2 * MARGIN + SPACING]);
 }

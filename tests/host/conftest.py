@@ -10,6 +10,7 @@ import pytest
 
 import comfy_host
 from support.inside import Inside
+from support.page import opened
 from support.server import serving
 
 INSTALLED = comfy_host.installations()
@@ -57,6 +58,34 @@ def server(request, shallow, tmp_path_factory, monkeypatch):
             _servers[path] = _processes.enter_context(serving(path, tmp_path_factory.mktemp("server"), shallow))
         _servers[path].cache = cache
     return _servers[path]
+
+
+@pytest.fixture(scope="module")
+def pages():
+    """The browser opens once, on the first test's server."""
+    opened_on = {}
+    with ExitStack() as stack:
+
+        def page_of(server):
+            if server not in opened_on:
+                stack.close()
+                opened_on[server] = stack.enter_context(opened(server))
+            return opened_on[server]
+
+        yield page_of
+
+
+@pytest.fixture
+def page(new_served, server, pages):
+    yield (page := pages(server))
+    assert [error for error in page.script_errors if "triptych" in error] == []
+
+
+@pytest.fixture(params=["classic", "Nodes 2.0"])
+def either_page(page, request):
+    page.setting("Comfy.VueNodes.Enabled", request.param != "classic")
+    page.style = request.param
+    return page
 
 
 @pytest.fixture(autouse=True, scope="module")

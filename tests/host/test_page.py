@@ -1,13 +1,11 @@
-"""What a user sees, in one server and one browser. Screenshots are left in the server's folder."""
-
-from contextlib import ExitStack
+"""What a user sees, in one server and one browser."""
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import random_files
-from support.page import CHROMIUM, opened
+from support.page import CHROMIUM
 from support.store import lend
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on the path or in CHROMIUM")
@@ -20,34 +18,6 @@ ONLY_COLOR_SCHEME = """(theme) => {
   for (const marked of document.querySelectorAll(".dark-theme")) marked.classList.remove("dark-theme");
   document.documentElement.style.colorScheme = document.body.style.colorScheme = theme;
 }"""
-
-
-@pytest.fixture(scope="module")
-def pages():
-    """The browser opens once, on the first test's server."""
-    opened_on = {}
-    with ExitStack() as stack:
-
-        def page_of(server):
-            if server not in opened_on:
-                stack.close()
-                opened_on[server] = stack.enter_context(opened(server))
-            return opened_on[server]
-
-        yield page_of
-
-
-@pytest.fixture
-def page(new_served, server, pages):
-    yield (page := pages(server))
-    assert [error for error in page.script_errors if "triptych" in error] == []
-
-
-@pytest.fixture(params=["classic", "Nodes 2.0"])
-def either_page(page, request):
-    page.setting("Comfy.VueNodes.Enabled", request.param != "classic")
-    page.style = request.param
-    return page
 
 
 def build(page, text, **more):
@@ -93,10 +63,10 @@ def test_from_the_template_browser_to_a_new_node(page):
 def test_a_fault_then_its_correction(either_page):
     page = either_page
     build(page, "a (red:1.3 fox")
-    height = page.ask("titled('stock').size[1]")
     page.run()
     page.shows("loader", REPORT)
     page.shows("stock", LOST)
+    height = page.ask("titled('stock').size[1]")
 
     page.set("loader", "name", "clip_g.safetensors")
     page.run()
@@ -110,8 +80,8 @@ def test_a_fault_then_its_correction(either_page):
 
     page.set("stock", "text", "a blue fox")
     page.run()
-    page.shows("stock")
-    assert page.ask("titled('stock').size[1]") == height
+    page.shows("stock", " s on cpu, weights streamed")
+    assert "Notice" not in page.text("stock") and page.ask("titled('stock').size[1]") < height
 
     page.set("stock", "text", f"<lora:x:1> (aspect 16:9) ({MARKUP}:1,2)")
     page.run()
@@ -180,13 +150,9 @@ def test_both_themes_and_scrolling(either_page):
     assert page.text("inspect").startswith("Notice:")
     for theme in ("light", "dark"):
         page.setting("Comfy.ColorPalette", theme)
-        page.browser.wait_for_function(
-            f"document.querySelector('.dark-theme') {'!=' if theme == 'dark' else '=='} null"
-        )
-        if (theme, page.style) in (("light", "classic"), ("dark", "Nodes 2.0")):
-            page.browser.screenshot(path=page.server.base / f"{theme} {page.style}.png")
+        page.browser.wait_for_function(f"({PAPER})() === '{PAPERS[theme]}'")
+        page.screenshot(f"{theme} {page.style}")
         assert 4.5 <= page.contrast() <= 21
-        assert page.ask(PAPER) == PAPERS[theme]
     for theme in ("light", "dark"):  # as newer pages mark their palettes
         page.ask(ONLY_COLOR_SCHEME, theme)
         page.browser.wait_for_function(f"({PAPER})() === '{PAPERS[theme]}'")
@@ -238,8 +204,7 @@ def test_the_one_node_loader(page, shallow):
         page.set("stock", "text", "a blue fox")
         page.run()
         page.shows("loader", "whole_l.safetensors, F16")
-        page.shows("stock")
-        assert "Error" not in page.text("loader")
+        assert "Error" not in page.text("loader") and "Notice" not in page.text("stock")
     finally:
         for name in ("whole_l", "junk"):
             (folder / f"{name}.safetensors").unlink()
@@ -308,7 +273,7 @@ def test_an_embedding_that_is_added_after_its_notice(page):
     (file := page.server.base / "models/embeddings/on_the_page.safetensors").parent.mkdir(exist_ok=True)
     save_file({"clip_l": torch.ones(2, 768)}, file)
     assert "CLIPTextEncode" not in cached(page.run())
-    page.shows("stock")
+    page.browser.wait_for_function("!panelOf('stock').textContent.includes('Notice')")
     file.unlink()
 
 

@@ -55,10 +55,9 @@ def test_a_stock_workflow_in_the_browser_and_after_a_restart(new_served, server,
             page.browser.get_by_role("dialog").get_by_text("Triptych", exact=True).first.click()
             with page.browser.expect_response(lambda response: "/settings" in response.url):
                 page.browser.locator('[id="Triptych.ReplaceLoaders"]').click()
-            page.browser.screenshot(path=server.base / "setting.png")
             page.browser.keyboard.press("Escape")
             latent, metadata = saved_latent(server, page.run()["outputs"])
-            page.shows("box", "SD3ClipModel", "whole_l.safetensors")
+            page.shows("box", "CLIP-L, for SD3", "whole_l.safetensors")
         finally:
             page.setting("Triptych.ReplaceLoaders", False)
             link.unlink()
@@ -146,7 +145,7 @@ def test_a_replaced_file_and_a_linked_name_load_again(new_served, server):
         settings.write_text(json.dumps({"Triptych.ReplaceLoaders": on}))
         entry = server.queue(graph)
         messages = server.ask(f"/triptych/messages/{entry['prompt'][1]}")["nodes"]
-        assert messages.keys() == ({"typed", "linked"} if on else set())
+        assert messages.keys() == ({"typed", "linked", "typed text", "linked text"} if on else set())
         assert entry["outputs"]["typed shown"] == entry["outputs"]["linked shown"]
         return entry["outputs"]["typed shown"]
 

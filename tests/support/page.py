@@ -14,7 +14,7 @@ _READY = "window.app?.vueAppReady && !!window.LiteGraph?.registered_node_types.T
 _HELPERS = """
 window.everyNode = (graph) => graph.nodes.flatMap((n) => [n, ...(n.subgraph ? everyNode(n.subgraph) : [])]);
 window.titled = (title) => everyNode(app.rootGraph).findLast((node) => node.title === title);
-window.panelOf = (title) => titled(title).widgets?.find((widget) => widget.name === "triptych_report")?.element;
+window.panelOf = (title) => titled(title)?.widgets?.find((widget) => widget.name === "triptych_report")?.element;
 """
 _BUILD = """async (nodes) => {
   await app.extensionManager.command.execute("Comfy.NewBlankWorkflow");
@@ -67,6 +67,27 @@ class Page:
         script = "([title, name, value]) => { titled(title).widgets.find(w => w.name == name).value = value }"
         self.ask(script, [title, name, value])
 
+    def press_run(self):
+        """ComfyUI's answer."""
+        with self.browser.expect_response(
+            lambda one: one.url.endswith("/api/prompt") and one.request.method == "POST"
+        ) as queued:
+            self.browser.get_by_test_id("queue-button").dispatch_event("click")
+        return queued.value
+
+    def menu(self, title, entry):
+        """Choose this in the node's menu."""
+        script = """([title, entry]) => {
+          app.canvas.getNodeMenuOptions(titled(title)).find((one) => one?.content === entry).callback();
+        }"""
+        self.ask(script, [title, entry])
+
+    def screenshot(self, name):
+        """Into TRIPTYCH_SCREENSHOTS, if that is set."""
+        if folder := os.environ.get("TRIPTYCH_SCREENSHOTS"):
+            self.browser.wait_for_timeout(500)
+            self.browser.screenshot(path=f"{folder}/{name}.png")
+
     def run(self):
         """Press Run, and return the run's entry in the history once the page has heard of its end."""
 
@@ -76,9 +97,7 @@ class Page:
         answers = []
         self.browser.on("response", note := lambda response: answers.append(response))
         try:
-            with self.browser.expect_response("**/api/prompt") as queued:
-                self.browser.get_by_test_id("queue-button").dispatch_event("click")
-            run = queued.value.json()["prompt_id"]
+            run = self.press_run().json()["prompt_id"]
             while not any(run in response.url and is_last_word(response) for response in answers):
                 self.browser.wait_for_event("response")
         finally:
@@ -98,7 +117,7 @@ class Page:
             raise AssertionError(f"{title} shows {self.text(title)!r}, not {texts}") from error
 
     def text(self, title):
-        return self.ask("(title) => panelOf(title)?.textContent ?? ''", title)
+        return self.ask("(title) => panelOf(title)?.textContent ?? ''", title).removeprefix("Triptych")
 
     def contrast(self):
         return self.ask(_CONTRAST)

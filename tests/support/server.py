@@ -1,6 +1,8 @@
 """A real ComfyUI server on loopback, in a scratch folder, with random files under the examples' names."""
 
 import json
+import os
+import shutil
 import socket
 import subprocess
 import time
@@ -60,6 +62,13 @@ class ThinFiles(Node):  # writes a kind's thin files; ComfyUI builds that kind t
         import hosted_kinds
         self.contexts.append(hosted_kinds.thin(hosted_kinds.KINDS[kind]))
         return {{"ui": {{"names": self.contexts[-1].__enter__()}}}}
+
+class ThinCheckpoint(Node):  # after ThinFiles of the same kind
+    RETURN_TYPES, OUTPUT_NODE = (), True
+    INPUT_TYPES = ThinFiles.INPUT_TYPES
+    def run(self, kind):
+        import thin_checkpoints
+        return {{"ui": {{"names": [thin_checkpoints.write(kind)]}}}}
 
 class Gate(Node):  # waits until a file of this name is in the input folder
     RETURN_TYPES, OUTPUT_NODE = (), True
@@ -127,13 +136,14 @@ class Server:
     def __init__(self, url, base):
         self.url, self.base = url, base
 
-    def ask(self, path, body=None):
-        request = urllib.request.Request(self.url + path, body and json.dumps(body).encode())
+    def ask(self, path, body=None, **headers):
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        request = urllib.request.Request(self.url + path, body and json.dumps(body).encode(), headers)
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as answer:
                 return json.loads(answer.read() or "null")
         except urllib.error.HTTPError as refusal:
-            raise AssertionError(refusal.read().decode()) from refusal
+            raise AssertionError(f"{refusal.code} {refusal.read().decode()}") from refusal
 
     def submit(self, graph):
         answer = self.ask("/prompt", {"prompt": graph})
@@ -159,14 +169,22 @@ class Server:
 
 
 @contextmanager
-def serving(comfy, base, shallow, with_pack=True):
+def serving(comfy, base, shallow, *flags, with_pack=True, packs=(), models=None):
+    """`models` is an earlier server's folder, as after a restart."""
     _furnish(base, shallow, with_pack)
+    if models is not None:
+        shutil.rmtree(base / "models")
+        (base / "models").symlink_to(models)
+    for pack in packs:
+        (base / "custom_nodes" / pack.name).symlink_to(pack)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [comfy_host.python_of(comfy), comfy / "main.py", "--cpu", "--disable-api-nodes", "--listen", "127.0.0.1"]
     command += ["--port", str(port), "--base-directory", base, "--user-directory", base / "user"]
-    command += ["--database-url", f"sqlite:///{base / 'comfy.db'}"]
+    command += ["--database-url", f"sqlite:///{base / 'comfy.db'}", *flags]
+    if frontend := os.environ.get("TRIPTYCH_FRONTEND"):  # the static folder of another comfyui-frontend-package
+        command += ["--front-end-root", frontend]
     with open(base / "log.txt", "w") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, cwd=base)
     try:
