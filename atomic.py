@@ -5,8 +5,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import count
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from .errors import TriptychError
@@ -34,30 +33,19 @@ def _remove(path: Path) -> None:
             path.unlink()
 
 
+class NotWritten(TriptychError):
+    def __init__(self, path: Path, cause: OSError) -> None:
+        super().__init__(f"{path} could not be written: {cause.strerror or cause}.")
+        self.errno = cause.errno
+
+
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's errors into one that names `path`."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        raise TriptychError(f"{path} could not be written: {error.strerror or error}.") from error
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which takes the place of `path` if the block succeeds."""
-    temporary = path.parent / f"{secrets.token_hex(8)}{UNFINISHED}"
-    try:
-        with _writing(path):
-            yield temporary
-            _rename(temporary, path, _SMALL_FILE_WAIT)
-    finally:
-        _remove(temporary)
-
-
-def write_bytes(path: Path, data: bytes) -> None:
-    with replacing(path) as temporary:
-        temporary.write_bytes(data)
+        raise NotWritten(path, error) from error
 
 
 def refuse_existing(path: Path, overwrite: bool) -> None:
@@ -66,15 +54,21 @@ def refuse_existing(path: Path, overwrite: bool) -> None:
 
 
 class Staging:
-    """Large files in one folder, which get their names together."""
+    """New files in one folder, which get their names together. Every file that Triptych writes goes through one."""
 
-    def __init__(self, folder: Path, owner: str) -> None:
-        self._names = (folder / f"{owner}.{number}{UNFINISHED}" for number in count())
+    def __init__(self, folder: Path, owner: str, patience: float) -> None:
+        self._folder, self._owner, self._patience = folder, owner, patience
+        self._temporaries: list[Path] = []
         self._staged: dict[Path, Path] = {}
 
-    def add(self, path: Path) -> Path:
-        """Where to write the file that is to be `path`."""
-        self._staged[path] = next(self._names)
+    def temporary(self) -> Path:
+        """A free name. Whatever has it is removed at the end."""
+        self._temporaries.append(self._folder / f"{self._owner}.{len(self._temporaries)}{UNFINISHED}")
+        return self._temporaries[-1]
+
+    def add(self, path: Path, written_at: Path | None = None) -> Path:
+        """Where the file that is to be `path` is written."""
+        self._staged[path] = written_at or self.temporary()
         return self._staged[path]
 
     def commit(self, earlier: Iterable[Path]) -> None:
@@ -84,17 +78,35 @@ class Staging:
         """
         earlier = list(earlier)
         one_for_one = len(earlier) == 1 and earlier == list(self._staged)
-        renames = [] if one_for_one else [(path, next(self._names)) for path in earlier]
+        renames = [] if one_for_one else [(path, self.temporary()) for path in earlier]
         renames += [(temporary, path) for path, temporary in self._staged.items()]
         done: list[tuple[Path, Path]] = []
         try:
             for source, target in renames:
-                _rename(source, target, _LARGE_FILE_WAIT)
+                _rename(source, target, self._patience)
                 done.append((source, target))
         except BaseException:
             for source, target in reversed(done):
-                _rename(target, source, _LARGE_FILE_WAIT)
+                _rename(target, source, self._patience)
             raise
+
+    def close(self) -> None:
+        for path in self._temporaries:
+            _remove(path)
+
+
+@contextmanager
+def replacing(path: Path, owner: str | None = None) -> Iterator[Path]:
+    """Yield a temporary path, which takes the place of `path` if the block succeeds. Its name starts with `owner`."""
+    with writing(path), closing(Staging(path.parent, owner or secrets.token_hex(8), _SMALL_FILE_WAIT)) as stage:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield stage.add(path)
+        stage.commit([path])
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(data)
 
 
 def _lock_of(folder: Path, owner: str) -> Path:
@@ -107,8 +119,6 @@ def _is_abandoned(path: Path) -> bool:
 
     lock = _lock_of(path.parent, path.name.partition(".")[0])
     try:
-        if path.is_dir() and (inside := list(path.iterdir())):  # a node's save that is first made aside
-            return all(map(_is_abandoned, inside))
         if not lock.exists():
             return time.time() - path.stat().st_mtime > _ABANDONED_AFTER
         with FileLock(lock, timeout=0):
@@ -129,7 +139,8 @@ def staging(destination: Path) -> Iterator[Staging]:
     from filelock import FileLock
 
     folder, owner = destination.parent, secrets.token_hex(8)
-    with _writing(destination):
+    with writing(destination):
+        folder.mkdir(parents=True, exist_ok=True)
         for path in list(folder.glob(f"*{UNFINISHED}")):
             if _is_abandoned(path):
                 _clear(folder, path.name.partition(".")[0])
@@ -137,7 +148,7 @@ def staging(destination: Path) -> Iterator[Staging]:
         with suppress(OSError, NotImplementedError):
             lock.acquire()
         try:
-            yield Staging(folder, owner)
+            yield Staging(folder, owner, _LARGE_FILE_WAIT)
         finally:
             lock.release()
             _clear(folder, owner)

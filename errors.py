@@ -81,8 +81,8 @@ def readable_size(size: float) -> str:
     return f"{size:.1f} GiB"
 
 
-def missing_package(error: ImportError) -> TriptychError:
+def missing_package(error: ImportError, listed_in: str = "requirements.txt") -> TriptychError:
     return TriptychError(
         f"This needs a package that is not installed ({error}). "
-        "In Triptych's folder, with ComfyUI's Python, run: python -m pip install -r requirements.txt"
+        f"In Triptych's folder, with ComfyUI's Python, run: python -m pip install -r {listed_in}"
     )

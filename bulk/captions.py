@@ -12,8 +12,8 @@ from ..tokenizers.syntax import MAX_CHARACTERS
 from ..walking import walk
 from .records import read_json, read_parquet
 from .rows import Row, is_media, numbered, with_caption
-from .tables import read_table
-from .text import as_text, check_encoding, cleaned, lines
+from .tables import is_table, read_table
+from .text import as_text, check_encoding, cleaned, lines, unreadable
 
 CAPTION_FILES = (".txt", ".caption")
 METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
@@ -22,8 +22,12 @@ _READERS = {".csv": read_table, ".tsv": read_table, ".jsonl": read_json, ".ndjso
 
 
 def _read_lines(path: Path, file: TextIO, column: str | None) -> Iterator[Row]:
-    for number, line in enumerate(lines(file, path), 1):
-        yield with_caption(numbered(number), line)
+    """A caption to a line, unless a spreadsheet saved its table under this extension."""
+    table = is_table(path, file)
+    file.seek(0)
+    if table:
+        return read_table(path, file, column)
+    return (with_caption(numbered(number), line) for number, line in enumerate(lines(file, path), 1))
 
 
 def _version(path: Path) -> tuple[int, int]:
@@ -78,7 +82,7 @@ class Captions:
         except OSError as error:
             raise TriptychError(f"{path} could not be read: {error.strerror or error}.") from error
         except UnicodeError as error:
-            raise TriptychError(f"{path.name} is not in {self.encoding}. Give another --encoding.") from error
+            raise TriptychError(f"{path.name} {unreadable(self.encoding)}") from error
 
     def _is_caption(self, name: str) -> bool:
         return name.lower().endswith(f".{self.extension.lower().lstrip('.')}" if self.extension else CAPTION_FILES)
@@ -140,11 +144,11 @@ class Captions:
         try:
             with open(path, "rb") as file:
                 data = file.read(_LARGEST_CAPTION_FILE)  # in one call, so that a save cannot splice two versions
+            if len(data) == _LARGEST_CAPTION_FILE:
+                return replace(row, error=f"It is past the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
             text = as_text(io.BytesIO(data), self.encoding).read()
         except OSError as error:
             return replace(row, error=f"It could not be read: {error.strerror}.")
         except UnicodeError:
-            return replace(row, error=f"It is not in {self.encoding}. Give another --encoding.")
-        if len(data) == _LARGEST_CAPTION_FILE:
-            return replace(row, error=f"It is past the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
+            return replace(row, error=f"It {unreadable(self.encoding)}")
         return with_caption(row, cleaned(text))

@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from ..conditioning.result import stacked
 from ..errors import TriptychError
 from ..notices import notify
+from . import format_1
 from .output import MANIFEST, SETTINGS, read_settings
 from .plan import text_digest
 from .row_files import checked_tensors
@@ -47,6 +48,8 @@ class EncodedSet(Dataset[dict[str, Any]]):
             else:
                 bad += 1
             start = end
+        if format_1.is_outdated(self.settings):
+            notify(f"The set in {folder} was encoded before the a1111 weighting was corrected. {_AGAIN}")
         if bad:
             notify(f"{bad} of the rows in {folder} were not encoded, and are left out. {MANIFEST} says why.")
 

@@ -1,7 +1,6 @@
 """Encode a caption set into a folder, so that a killed run goes on where it stopped."""
 
 import json
-import os
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -12,10 +11,11 @@ from typing import Any
 
 from ..errors import TriptychError
 from .captions import Captions
+from .claiming import claim
 from .ledger import Ledger, Result
 from .output import Output, RowError
 from .plan import Outcome, Plan, stamp_digest
-from .row_files import RowLabel, checked_tensors, is_ours, npz_is_whole, read_stamp
+from .row_files import RowLabel, is_ours, is_whole, read_stamp
 from .rows import EMPTY, Row
 
 WINDOW = 2048  # rows that are held, and sorted by length, at a time
@@ -42,7 +42,6 @@ class SetJob:
     ledger: Ledger
     report: Callable[[Tally, Row | None], None]
     tally: Tally = field(default_factory=Tally)
-    old_rows: bool = False  # whether files of format 1 count
 
     def read(self, captions: Captions) -> None:
         """The source is read once, before any encoding, so saving it during the run changes nothing."""
@@ -63,7 +62,8 @@ class SetJob:
         if found is None or found[0].text != row.text:
             self.tally.total += 1
         if found is None and not row.error:
-            self.ledger.add_file(row, stamp_digest(self.plan.stamp(row.text)))
+            stamp = self.plan.stamp(row.text)
+            self.ledger.add_file(row, stamp_digest(stamp), stamp["prompt_sha256"])
         elif found and (found[1] or found[0].text != row.text):
             first, result = found
             advice = "Choose one kind with --caption-extension" if row.own_file else "Keep one, or rename an image"
@@ -88,24 +88,12 @@ class SetJob:
         self.tally.kept += 1
         self._settle(row, Result(json.loads(stamp.get("notices", "[]"))))
 
-    def _stamp(self, path: Path) -> RowLabel:
-        stamp = read_stamp(path)
-        if self.old_rows and "triptych" not in stamp:
-            stamp["settings_sha256"] = self.plan.settings_digest
-        return stamp
-
-    def _is_whole(self, path: Path, text: str) -> bool:
-        if path.name.endswith(".npz"):
-            return npz_is_whole(path)
-        found = checked_tensors(path.read_bytes())
-        return found is not None and ("triptych" in found[1] or self.plan.ends_rightly(found[0], text))
-
     def keep_what_is_right(self) -> None:
         for row in self.ledger.waiting():
             try:
                 path = self.output.existing(row)
-                stamp = self._stamp(path) if path else {}
-                if path and self.plan.stamp(row.text).items() <= stamp.items() and self._is_whole(path, row.text):
+                stamp = read_stamp(path) if path else {}
+                if path and self.plan.stamp(row.text).items() <= stamp.items() and is_whole(path):
                     self.ledger.mark_kept(path)
                     self._keep(row, stamp)
             except RowError as error:
@@ -135,16 +123,16 @@ class SetJob:
             with suppress(OSError):  # its row is then encoded again, or reported
                 if (name and self._is_kept(name)) or self.ledger.is_marked_kept(path) or not is_ours(path, own_folder):
                     continue
-                stamp = self._stamp(path)
+                stamp = read_stamp(path)
                 row = self.ledger.wanting(stamp_digest(stamp))
-                if row is not None and self._is_whole(path, row.text):
+                if row is not None and is_whole(path):
                     self.ledger.add_spare(row, str(self.output.set_aside(path)))
                 elif name is None or (stamp and not own_folder):  # a trainer would take it for its image's
                     path.unlink()
         for row in self.ledger.waiting():
             if spare := self.ledger.spare(row):
                 with suppress(RowError, OSError):
-                    stamp = self._stamp(Path(spare))
+                    stamp = read_stamp(Path(spare))
                     self.output.write(row, Path(spare))
                     self._keep(row, stamp)
 
@@ -179,13 +167,6 @@ class SetJob:
                 yield {**entry, "file": self.output.file_name(row), "notices": notices}
 
 
-def _source_settings(captions: Captions, output: Output) -> dict[str, str | None]:
-    source, column = Path(os.path.realpath(captions.path)), captions.column
-    # A dataset's folder is often renamed, since its name holds the number of repeats.
-    in_place = not output.format.own_folder and source == Path(os.path.realpath(output.root))
-    return {"source": "." if in_place else source.name, "column": column and column.strip().casefold()}
-
-
 def run(
     plan: Plan,
     captions: Captions,
@@ -203,7 +184,7 @@ def run(
             if not job.tally.total:
                 raise TriptychError(f"{captions.path} holds no prompts.")
             with output.locked():
-                job.old_rows = output.claim({**_source_settings(captions, output), **plan.settings}, overwrite)
+                claim(plan, captions, output, ledger, overwrite)
                 output.sweep()
                 job.keep_what_is_right()
                 if not job.manifest_stays_true():

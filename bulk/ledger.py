@@ -1,5 +1,6 @@
 """A job's rows, and how far each file is. They lie in a temporary database, so memory does not grow with the set."""
 
+import hashlib
 import json
 import os
 import sqlite3
@@ -13,8 +14,9 @@ _PAGE = 1024
 # Texts are kept as JSON, since SQLite refuses the broken characters that must come back as a row's error.
 _TABLES = """
 CREATE TABLE rows (row TEXT, file TEXT);
-CREATE TABLE files (file TEXT PRIMARY KEY, row TEXT, digest TEXT, outcome TEXT);
+CREATE TABLE files (file TEXT PRIMARY KEY, row TEXT, digest TEXT, outcome TEXT, caption TEXT);
 CREATE INDEX by_digest ON files (digest) WHERE outcome IS NULL;
+CREATE INDEX by_caption ON files (caption);
 CREATE TABLE kept (identity TEXT PRIMARY KEY);
 CREATE TABLE spares (file TEXT PRIMARY KEY, path TEXT);
 """
@@ -52,9 +54,20 @@ class Ledger:
     def add(self, row: Row) -> None:
         self._database.execute("INSERT INTO rows VALUES (?, ?)", (json.dumps(vars(row)), _key(row.name)))
 
-    def add_file(self, row: Row, digest: str) -> None:
-        values = (_key(row.name), json.dumps(vars(row)), digest)
-        self._database.execute("INSERT INTO files VALUES (?, ?, ?, NULL)", values)
+    def add_file(self, row: Row, digest: str, caption_digest: str) -> None:
+        values = (_key(row.name), json.dumps(vars(row)), digest, caption_digest)
+        self._database.execute("INSERT INTO files VALUES (?, ?, ?, NULL, ?)", values)
+
+    def has_caption(self, caption_digest: str) -> bool:
+        return bool(self._database.execute("SELECT 1 FROM files WHERE caption = ?", (caption_digest,)).fetchone())
+
+    def digest(self) -> str:
+        """Equal for sources that have the same captions, under the same names and for the same images."""
+        hasher = hashlib.sha256()
+        for (text,) in self._database.execute("SELECT row FROM rows ORDER BY rowid"):
+            row = _row(text)
+            hasher.update(json.dumps([row.name, row.image, row.text]).encode())
+        return hasher.hexdigest()
 
     def find(self, name: str) -> tuple[Row, Result | None] | None:
         """The first row of that name, and its result once it has one."""

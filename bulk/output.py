@@ -15,8 +15,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..atomic import UNFINISHED
-from ..errors import TriptychError, first_few
+from ..atomic import UNFINISHED, NotWritten, replacing, writing
+from ..errors import TriptychError
 from ..walking import walk
 from .formats import SetFormat
 from .row_files import is_ours
@@ -24,7 +24,6 @@ from .rows import Row
 
 FORMAT = 2
 SETTINGS, MANIFEST = "settings.json", "manifest.jsonl"
-FORMAT_1_ROWS = "rows of format 1"  # a setting: rows with no checksum were made with these settings too
 _LOCK = ".triptych-lock"
 _SPARE = ".triptych-spare"
 _ABANDONED_AFTER = 24 * 3600  # seconds
@@ -62,9 +61,9 @@ class Output:
         return row.name + self.format.suffix
 
     @cached_property
-    def _unfinished(self) -> str:
-        """The name of this set's temporary file. Other sets, which may share a folder with it, have other names."""
-        return hashlib.sha256(os.fsencode(os.path.realpath(self.manifest))).hexdigest()[:16] + UNFINISHED
+    def _owner(self) -> str:
+        """What this set's temporary files start with. Other sets may share a folder with it."""
+        return hashlib.sha256(os.fsencode(os.path.realpath(self.manifest))).hexdigest()[:16]
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -85,28 +84,14 @@ class Output:
                 path.unlink()
             lock.release()
 
-    def claim(self, settings: dict[str, Any], overwrite: bool) -> bool:
-        """Make the folder this set's, or refuse it as another's. True if rows of format 1 count as done."""
-        path, old_rows = self.manifest.with_name(SETTINGS), False
+    def held_settings(self) -> dict[str, Any] | None:
+        """Those of the set that is here, or None for a folder that is free."""
+        path = self.manifest.with_name(SETTINGS)
         if os.path.lexists(path):
-            held = read_settings(path)
-            names = [name for name in {**settings, **held} if name not in ("format", FORMAT_1_ROWS)]
-            differing = [name for name in names if held.get(name) != settings.get(name)]
-            if differing and not overwrite:
-                raise TriptychError(
-                    f"{self.root} holds a set made with other settings ({first_few(differing, 6)}). "
-                    "Use a new folder, or give --overwrite to encode it again."
-                )
-            if differing:
-                self.withdraw_manifest()
-            old_rows = set(differing) <= {"source", "column"} and (held["format"] == 1 or FORMAT_1_ROWS in held)
-            if held["format"] == 1:
-                self.sweep(older_than=0)
-        elif self.format.own_folder and (os.path.lexists(self.manifest) or self._holds_safetensors()):
+            return read_settings(path)
+        if self.format.own_folder and (os.path.lexists(self.manifest) or self._holds_safetensors()):
             raise TriptychError(f"{self.root} already holds files that this job did not write. Use a new folder.")
-        recorded = {"format": FORMAT, **settings, **({FORMAT_1_ROWS: True} if old_rows else {})}
-        self._record(path, [json.dumps(recorded, indent=1)])
-        return old_rows
+        return None
 
     def _holds_safetensors(self) -> bool:
         return any(name.endswith(".safetensors") for _, _, files in walk(self.root) for name in files)
@@ -119,11 +104,10 @@ class Output:
 
     def sweep(self, older_than: float = _ABANDONED_AFTER) -> None:
         """Remove what killed runs left unfinished."""
-        own = self._unfinished
         for place, files in self._files():
             for name in files:
                 with suppress(OSError):
-                    if name == own or (name.endswith(UNFINISHED) and _age(place / name) >= older_than):
+                    if name.endswith(UNFINISHED) and (name.startswith(self._owner) or _age(place / name) >= older_than):
                         os.unlink(place / name)
 
     def written(self) -> Iterator[tuple[Path, str | None]]:
@@ -158,37 +142,33 @@ class Output:
         """Write the row's file, or move a spare one there."""
         path = self.root / self.file_name(row)
         self.existing(row)  # a trainer may have written its own meanwhile
-        with self._for_one_row(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(content, Path):
+        if isinstance(content, bytes):
+            self.replace_file(path, [content])
+        else:
+            with self._for_one_row(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
                 os.replace(content, path)
-            else:
-                self._replace(path, [content])
 
     @contextmanager
     def _for_one_row(self, path: Path) -> Iterator[None]:
         try:
-            yield
-        except OSError as error:
-            kind = TriptychError if error.errno in _STOPS_EVERY_ROW else RowError
-            raise kind(f"{path} could not be written: {error.strerror or error}.") from error
+            with writing(path):
+                yield
+        except NotWritten as error:
+            if error.errno in _STOPS_EVERY_ROW:
+                raise
+            raise RowError(str(error)) from error
 
-    def _replace(self, path: Path, pieces: Iterable[bytes]) -> None:
-        temporary = path.with_name(self._unfinished)
-        try:
-            with open(temporary, "wb") as file:
-                file.writelines(pieces)
-            os.replace(temporary, path)
-        finally:
-            with suppress(OSError):
-                temporary.unlink()
+    def replace_file(self, path: Path, pieces: Iterable[bytes]) -> None:
+        with self._for_one_row(path), replacing(path, self._owner) as temporary, open(temporary, "wb") as file:
+            file.writelines(pieces)
 
-    def _record(self, path: Path, lines: Iterable[str]) -> None:
-        with self._for_one_row(path):
-            self._replace(path, (f"{line}\n".encode() for line in lines))
+    def write_settings(self, settings: dict[str, Any]) -> None:
+        text = json.dumps({"format": FORMAT, **settings}, indent=1)
+        self.replace_file(self.manifest.with_name(SETTINGS), [f"{text}\n".encode()])
 
     def write_manifest(self, entries: Iterable[dict[str, Any]]) -> None:
-        self._record(self.manifest, map(json.dumps, entries))
+        self.replace_file(self.manifest, (f"{json.dumps(entry)}\n".encode() for entry in entries))
 
     def withdraw_manifest(self) -> None:
         with self._for_one_row(self.manifest):

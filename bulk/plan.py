@@ -2,14 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
-
-import torch
 
 from ..conditioning.pipeline import Pipeline, combine
 from ..conditioning.prompts import Controls
@@ -107,7 +105,7 @@ class Plan:
             "max_length": controls.max_length or pipeline.max_length,
             "stand_in": pipeline.stand_in,
         }
-        # Sets of format 1 have none of the settings that came later, so those are None unless they are used.
+        # These are recorded only where they are used, so that a set from before they existed has the same digest.
         later = {
             "convention": None if pipeline.convention == "comfy" else pipeline.convention,
             "pad_to": self.options.get("pad_to"),
@@ -149,21 +147,6 @@ class Plan:
                         digest.update(b"%d," % token if isinstance(token, int) else token.float().numpy().tobytes())
             stamp["tokens_sha256"] = digest.hexdigest()
         return stamp
-
-    def ends_rightly(self, tensors: Mapping[str, torch.Tensor], text: str) -> bool:
-        """For a row of format 1, which has no checksum: whether the last value that cannot be zero is there."""
-        used = [bound for bound in self.pipeline.encoders.values() if self.controls.strengths.get(bound.slot.part, 1.0)]
-        pooled = [bound.slot for bound in used if bound.slot.pooled]
-        if pooled and "pooled" in tensors:  # which the file holds last
-            slots = [slot for slot in self.pipeline.recipe.slots if slot.pooled]
-            later = slots[[slot.key for slot in slots].index(pooled[-1].key) + 1 :]
-            return bool(tensors["pooled"][0, -1 - sum(slot.width for slot in later)])
-        if used and used[-1].slot.zero_padding:
-            (chunk,) = self.pipeline.tokenize(text, self.controls)[used[-1].slot.key]
-            rows = sum(used[-1].job(chunk).mask or [True] * len(chunk))
-            return bool(tensors["cond"][0, rows - 1, -1])
-        last = tensors[used[-1].slot.every_layer or "cond"] if used else tensors["cond"]
-        return bool(last.flatten()[-1])
 
     def encode(self, rows: Sequence[Row]) -> Iterator[Outcome]:
         results = self.pipeline.encode_each((row.text for row in rows), self.controls)

@@ -1,19 +1,18 @@
 """Captions in records with named fields: JSON Lines, a JSON array, kohya's JSON and Parquet."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
+
+import ijson
 
 from ..errors import TriptychError, quoted
 from .rows import Row, caption_columns, image_column, is_media, numbered, unclear_column, with_caption
 from .text import LONGEST_LINE, cleaned, lines
 
 _BLOCK = 1 << 16  # characters
-_SPACE = re.compile(r"[\s\ufeff\x1a]*")
 
 
 def _image(record: dict[str, Any]) -> str | None:
@@ -63,72 +62,30 @@ def _read_json_lines(path: Path, file: TextIO, column: str | None) -> Iterator[R
     return _rows(path, records(), column)
 
 
-class _Document:
-    """One JSON array or object, read a member at a time, since it may be larger than memory."""
+def _members(path: Path, file: TextIO, is_array: bool) -> Iterator[tuple[Row, Any]]:
+    """One JSON array or object, a member at a time, since it may be larger than memory. Keys are names of images."""
+    number = size = 0
 
-    def __init__(self, path: Path, file: TextIO) -> None:
-        self.path, self.file, self.decoder = path, file, json.JSONDecoder()
-        self.text, self.at, self.lines_before = "", 0, 0
+    def blocks() -> Iterator[bytes]:
+        nonlocal size
+        while block := file.read(_BLOCK):
+            size += len(block)
+            if size > LONGEST_LINE:
+                raise TriptychError(
+                    f"Entry {number + 1} of {path.name} is past the limit of {LONGEST_LINE:,} characters."
+                )
+            yield cleaned(block).encode()
 
-    def _read_more(self) -> bool:
-        more = self.file.read(max(_BLOCK, len(self.text) - self.at))
-        if more:
-            self.lines_before += self.text.count("\n", 0, self.at)
-            self.text, self.at = self.text[self.at :] + more, 0
-        return bool(more)
-
-    def _invalid(self, at: int, cause: str) -> TriptychError:
-        line = self.lines_before + self.text.count("\n", 0, at) + 1
-        return TriptychError(f"{self.path.name} is not valid JSON in line {line}: {cause}. Correct it there.")
-
-    def peek(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
-        while True:
-            space = _SPACE.match(self.text, self.at)
-            self.at = space.end() if space else self.at
-            if self.at < len(self.text) or not self._read_more():
-                return self.text[self.at : self.at + 1]
-
-    def _take(self, marks: str) -> str:
-        mark = self.peek()
-        if not mark or mark not in marks:
-            raise self._invalid(self.at, f"expected {' or '.join(map(repr, marks))}")
-        self.at += 1
-        return mark
-
-    def _value(self) -> Any:
-        self.peek()
-        while True:
-            try:
-                value, end = self.decoder.raw_decode(self.text, self.at)
-            except json.JSONDecodeError as error:
-                if len(self.text) - self.at > LONGEST_LINE:
-                    raise self._invalid(error.pos, f"{error.msg}, within the limit of one entry's size") from error
-                if not self._read_more():
-                    raise self._invalid(error.pos, error.msg) from error
-            except (ValueError, RecursionError) as error:
-                raise self._invalid(self.at, "a value is too deep or too long") from error
-            else:
-                if end < len(self.text) or not self._read_more():  # a number may go on in the next block
-                    self.at = end
-                    return value
-
-    def members(self) -> Iterator[tuple[Row, Any]]:
-        """An object's keys are taken as the names of images."""
-        closing = "]" if self._take("[{") == "[" else "}"
-        for number in count(1):
-            if self.peek() == closing:
-                self._take(closing)
-                break
-            row = numbered(number, "entry")
-            if closing == "}":
-                row = replace(row, image=str(self._value()))
-                self._take(":")
-            yield row, self._value()
-            if self._take(f",{closing}") == closing:
-                break
-        if self.peek():
-            raise self._invalid(self.at, "more follows its end")
+    source = ijson.from_iter(blocks())
+    members = ((None, value) for value in ijson.items(source, "item")) if is_array else ijson.kvitems(source, "")
+    try:
+        for image, value in members:
+            number, size = number + 1, 0
+            yield replace(numbered(number, "entry"), image=image), value
+    except ijson.JSONError as error:
+        place = f"after entry {number}" if number else "in its first entry"
+        cause = quoted(str(error).splitlines()[0], 80)
+        raise TriptychError(f"{path.name} is not valid JSON {place}: {cause}. Correct it there.") from error
 
 
 def _by_image(members: Iterable[tuple[Row, Any]], column: str | None) -> Iterator[tuple[Row, object]]:
@@ -164,10 +121,10 @@ def read_json(path: Path, file: TextIO, column: str | None) -> Iterator[Row]:
     file.seek(0)
     if json_lines:
         return _read_json_lines(path, file, column)
-    document = _Document(path, file)
-    if document.peek() == "[":
-        return _rows(path, document.members(), column)
-    return _rows(path, _by_image(document.members(), column), column)
+    is_array = cleaned(file.read(_BLOCK)).lstrip().startswith("[")
+    file.seek(0)
+    members = _members(path, file, is_array)
+    return _rows(path, members if is_array else _by_image(members, column), column)
 
 
 def read_parquet(path: Path, file: BinaryIO, column: str | None) -> Iterator[Row]:

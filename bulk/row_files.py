@@ -19,12 +19,20 @@ _LARGEST_HEADER = 1 << 22
 _SAFETENSORS_MARK = b'{"__metadata__":{"triptych":'
 _NPZ_MEMBER = "triptych.npy"
 _ZIP_NAME_AT = 30  # bytes
+# What the readers of JSON, zip, numpy and safetensors raise for a damaged file.
+_DAMAGE = (ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile, safetensors.SafetensorError)
+
+
+def _layout_checksum(header: Mapping[str, Any]) -> str:
+    """Of the tensors' names, dtypes and shapes. Rows from before version 1.1 have none."""
+    layout = {name: entry for name, entry in header.items() if name != "__metadata__"}
+    return str(zlib.crc32(json.dumps(layout, sort_keys=True).encode()))
 
 
 def as_safetensors(tensors: Mapping[str, torch.Tensor], stamp: RowLabel) -> bytes:
     """The header is written again since the library orders metadata at random, and equal rows should be equal files."""
     header, data = _split(safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()}))
-    metadata = {"triptych": "row", **stamp, "crc32": str(zlib.crc32(data))}
+    metadata = {"triptych": "row", **stamp, "crc32": str(zlib.crc32(data)), "layout_crc32": _layout_checksum(header)}
     text = json.dumps({"__metadata__": metadata, **header}, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return b"".join([len(text).to_bytes(8, "little"), text, data])
@@ -47,12 +55,15 @@ def _split(content: bytes) -> tuple[dict[str, Any], memoryview]:
     return json.loads(content[8:end]), memoryview(content)[end:]
 
 
+def _header(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(min(int.from_bytes(file.read(8), "little"), _LARGEST_HEADER))
+
+
 def _metadata(path: Path) -> RowLabel | None:
     """None if the file has no safetensors header."""
-    with open(path, "rb") as file:
-        text = file.read(min(int.from_bytes(file.read(8), "little"), _LARGEST_HEADER))
     try:
-        return dict(json.loads(text).get("__metadata__") or {})
+        return dict(json.loads(_header(path)).get("__metadata__") or {})
     except (ValueError, TypeError, AttributeError, RecursionError):
         return None
 
@@ -69,18 +80,28 @@ def is_ours(path: Path, own_folder: bool) -> bool:
         return True
     if not own_folder:
         return False
-    metadata = _metadata(path)
-    return metadata is None or "prompt_sha256" in metadata  # damaged, or of format 1
+    return _metadata(path) is None or b'"prompt_sha256"' in _header(path)  # damaged, or of format 1
+
+
+def _stored_stamp(path: Path) -> object:
+    if not path.name.endswith(".npz"):
+        return _metadata(path)
+    with zipfile.ZipFile(path) as archive, archive.open(_NPZ_MEMBER) as member:
+        return json.loads(np.load(member).tobytes())
+
+
+def _is_list_of_texts(values: object) -> bool:
+    return isinstance(values, list) and all(isinstance(value, str) for value in values)
 
 
 def read_stamp(path: Path) -> RowLabel:
-    """Empty if the file is too damaged to tell."""
-    if not path.name.endswith(".npz"):
-        return _metadata(path) or {}
+    """Empty if any of it is damaged."""
     try:
-        with zipfile.ZipFile(path) as archive, archive.open(_NPZ_MEMBER) as member:
-            return dict(json.loads(np.load(member).tobytes()))
-    except (zipfile.BadZipFile, KeyError, ValueError, EOFError):
+        stamp = _stored_stamp(path)
+        if not isinstance(stamp, dict) or not _is_list_of_texts(list(stamp.values())):
+            return {}
+        return stamp if _is_list_of_texts(json.loads(stamp.get("notices", "[]"))) else {}
+    except _DAMAGE:
         return {}
 
 
@@ -89,16 +110,21 @@ def checked_tensors(content: bytes) -> tuple[dict[str, torch.Tensor], RowLabel] 
     try:
         header, data = _split(content)
         stamp = header["__metadata__"]
-        if "triptych" in stamp and stamp["crc32"] != str(zlib.crc32(data)):
+        has_checksum = "triptych" in stamp or "crc32" in stamp
+        if has_checksum and stamp["crc32"] != str(zlib.crc32(data)):
+            return None
+        if "layout_crc32" in stamp and stamp["layout_crc32"] != _layout_checksum(header):
             return None
         return safetensors.torch.load(content), stamp
-    except (ValueError, KeyError, TypeError, safetensors.SafetensorError):
+    except _DAMAGE:
         return None
 
 
-def npz_is_whole(path: Path) -> bool:
+def is_whole(path: Path) -> bool:
+    if not path.name.endswith(".npz"):
+        return checked_tensors(path.read_bytes()) is not None
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None
-    except (zipfile.BadZipFile, ValueError, EOFError):
+    except _DAMAGE:
         return False

@@ -1,7 +1,7 @@
 """A caption with its place in the source, and the choice of the column that holds it."""
 
-import json
 import re
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,7 +39,7 @@ def with_caption(row: Row, caption: object) -> Row:
     if caption is None:
         return replace(row, skipped=EMPTY)
     if not isinstance(caption, str):
-        return replace(row, error=f"The caption is {quoted(json.dumps(caption, default=str))}, which is not text.")
+        return replace(row, error=f"The caption is {quoted(reprlib.repr(caption))}, which is not text.")
     if _UNDECODED.search(caption):
         return replace(row, error="It has bytes that are not text in the file's encoding. Type it again.")
     text = caption.strip()

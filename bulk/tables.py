@@ -1,6 +1,7 @@
 """Captions in CSV and TSV files."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,11 +10,12 @@ from pathlib import Path
 from typing import TextIO
 
 from ..errors import TriptychError, quoted
-from .rows import Row, caption_columns, image_column, numbered, unclear_column, with_caption
+from .rows import Row, caption_columns, image_column, is_media, numbered, unclear_column, with_caption
 from .text import LONGEST_LINE, lines
 
 _HEADER_WITHIN = 30  # lines
 _DELIMITERS = ",;\t|"
+_INDEX_COLUMNS = ("id", "index", "n", "no", "name")
 _NO_DELIMITER = "\x1f"  # with one column a comma is part of the caption, whether or not its writer quoted it
 
 
@@ -85,6 +87,38 @@ def _find_header(path: Path, head: list[str], column: str | None) -> Header:
     if len(caption_columns(header.names, column)) > 1:
         raise unclear_column(path, header.names, column)
     return header
+
+
+def _names_a_picture(line: str) -> bool:
+    cells = re.split(f"[{_DELIMITERS}]", line)
+    return len(cells) > 1 and any(is_media(cell.strip(' "\n')) for cell in (cells[0], cells[1], cells[-1]))
+
+
+def _is_more_than_tags(header: Header) -> bool:
+    """`text` and `caption` are common tags too, so between commas they need a column's name beside them."""
+    has_index = any(name.strip().casefold() in _INDEX_COLUMNS for name in header.names)
+    return header.delimiter != "," or has_index or image_column(header.names) is not None
+
+
+def is_table(path: Path, file: TextIO) -> bool:
+    """Whether a file that is named as plain text has a table's header. One that may be either is refused."""
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+    head = list(islice(lines(file, path), _HEADER_WITHIN))
+    filled = [_as_header(index, line, None) for index, line in enumerate(head) if line.strip()]
+    headers = [line for line in filled if caption_columns(line.names, None)]
+    if any(header.filled > 1 and _is_more_than_tags(header) and _heads_a_table(header, head) for header in headers):
+        return True
+    starts_as_one = (
+        bool(headers) and headers[0] is filled[0] and (filled[0].filled == 1 or _is_more_than_tags(filled[0]))
+    )
+    with_cells = sum("\t" in line.text.strip() or _names_a_picture(line.text) for line in filled)
+    if (starts_as_one and len(filled) > 1) or 2 * with_cells > len(filled):
+        raise TriptychError(
+            f"{path.name} looks like a table, which starts with {quoted(filled[0].text.strip())}. Give it a header "
+            "line if it has none, and name the captions' column with --column. If each whole line is a caption, "
+            "remove any header line, tabs and file names."
+        )
+    return False
 
 
 def _tab_cells(taken: list[str], cells: list[str] | None, quotes_all: bool) -> list[str] | None:

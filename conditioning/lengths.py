@@ -48,7 +48,7 @@ def _cleaned(text: str, cleaning: str | None) -> str:
     try:
         import ftfy
     except ImportError as error:
-        raise missing_package(error) from error
+        raise missing_package(error, "requirements-cli.txt") from error
     text = ftfy.fix_text(text)
     return " ".join(html.unescape(html.unescape(text)).split()) if cleaning == "wan" else text
 

@@ -95,7 +95,7 @@ class Encoder:
         )
         runtime = Runtime()
         self.checkpoint.verify()
-        outputs, _ = self.run(jobs, spec, *self.resolve(runtime), runtime, self.loras or None)
+        outputs, _ = self.run(jobs, spec, *self.resolve(runtime), runtime)
         return torch.stack([output["hidden"] for output in outputs])
 
     def steer(
@@ -172,7 +172,12 @@ class Encoder:
         patches: Patches | None = None,
         setting: str | None = None,
     ) -> tuple[list[Outputs], torch.device]:
-        """One pass over the weights. The outputs are on the CPU; the device is the one that made them."""
+        """One pass over the weights. The outputs are on the CPU; the device is the one that made them.
+
+        `patches` are a host's, and take the place of this handle's LoRAs.
+        """
+        if patches is None and self.loras:
+            patches = self.loras
         for job in jobs:
             self._check(job)
 

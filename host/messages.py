@@ -178,7 +178,7 @@ def _errors(entry: Mapping[str, Any]) -> dict[str, str]:
 def _line(calls: list[Call], has_run: bool) -> str:
     model, misses = " + ".join(dict.fromkeys(call.model for call in calls)), [call for call in calls if call.way]
     if not has_run:
-        return f"{model}: nothing has changed, so ComfyUI kept the result"
+        return f"{model}: nothing has changed since the last run"
     if not misses:
         return f"{model}: cache hit"
     hits = f"; {len(calls) - len(misses)} of {len(calls)} from the cache" if len(misses) < len(calls) else ""

@@ -1,15 +1,12 @@
 """The files that nodes save. "Saved" stays true: a node runs again once its files are no longer what it wrote."""
 
 import filecmp
-import os
-import tempfile
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..atomic import UNFINISHED, refuse_existing
-from ..errors import TriptychError
+from ..atomic import refuse_existing, staging
 from ..walking import file_times
 
 
@@ -44,15 +41,11 @@ def losses(destination: Path | None) -> int:
 
 def save_unless_different(destination: Path, save: Callable[[Path], list[Path]]) -> list[Path]:
     """Save aside, then supply the files that are missing. One that is already there must have the same bytes."""
-    try:
-        with tempfile.TemporaryDirectory(UNFINISHED, dir=destination.parent) as aside:  # so that a move copies nothing
-            places = {new: destination.with_name(new.name) for new in save(Path(aside, destination.name))}
-            for new, place in places.items():
-                if not (place.is_file() and filecmp.cmp(new, place, shallow=False)):
-                    refuse_existing(place, overwrite=False)
-            for new, place in places.items():
-                if not place.exists():
-                    os.replace(new, place)
-    except OSError as error:
-        raise TriptychError(f"{destination} could not be written: {error.strerror or error}.") from error
+    with staging(destination) as stage:
+        places = {new: destination.with_name(new.name) for new in save(stage.temporary() / destination.name)}
+        for new, place in places.items():
+            if not (place.is_file() and filecmp.cmp(new, place, shallow=False)):
+                refuse_existing(place, overwrite=False)
+                stage.add(place, written_at=new)
+        stage.commit(earlier=[])
     return list(places.values())

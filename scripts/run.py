@@ -26,7 +26,8 @@ def run(program: str, *arguments: str, cwd: Path | str | None = None) -> None:
 
 
 def set_up(extras: str) -> None:
-    wanted = hashlib.sha256(b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "requirements.txt")))
+    lists = ("pyproject.toml", "requirements.txt", "requirements-cli.txt")
+    wanted = hashlib.sha256(b"".join((ROOT / name).read_bytes() for name in lists))
     marker = VENV / f"installed{extras}-{wanted.hexdigest()[:12]}"
     if marker.exists():
         return

@@ -59,8 +59,10 @@ def test_columns(tmp_path):
         ("a.jsonl", '{"file": "a", "words": "b"}', None, 'no column.*"file", "words"'),
         ("a.csv", "id,words,kind\n1,a sign,text\n2,a fox,photo\n", None, "line 1.*or in line 2.*--column"),
         ("a.csv", "caption\nlogo, text, blue\na fox, red, snow\n", None, "line 1.*or in line 2.*--column"),
-        ("a.json", '[{"text": "a"},\n{"text" "b"}]', None, "not valid JSON in line 2"),
-        ("a.json", '[{"text": "a"}', None, "not valid JSON in line 1"),
+        ("a.json", '[{"text": "a"},\n{"text" "b"}]', None, "not valid JSON after entry 1"),
+        ("a.json", '[{"text": "a"}', None, "not valid JSON after entry 1"),
+        ("a.json", '[\n{"text": "a"}\n] and more', None, "not valid JSON after entry 1"),
+        ("a.json", '[\n{"text": "' + "a" * 10_000_000, None, "Entry 1 of a.json is past the limit"),
         ("a.parquet", b"PAR1 cut", None, "damaged Parquet"),
         ("a.csv", b"PK\3\4", None, "Save it as CSV"),
     ):
@@ -80,7 +82,6 @@ def test_columns(tmp_path):
         ("a.jsonl", '\n{"text": \n{"text": "a dog"}', "not valid JSON"),
         ("a.jsonl", '\n{"text": 5}\n{"text": "a dog"}', "not text"),
         ("a.txt", "\na café in Zürich\0\na dog", "not text in the file's encoding"),
-        ("a.txt", "\nçà et là ".encode() + b"\xff\na dog", "not text in the file's encoding"),
     ],
 )
 def test_a_bad_row_has_its_line_and_stops_nothing(tmp_path, name, content, message):
@@ -131,7 +132,10 @@ def test_a_folder_that_cannot_be_read_is_a_bad_row(tmp_path, monkeypatch):
         ("cp932", "赤い狐が雪の中を走る"),
         ("cp949", "눈 속의 붉은 여우"),
         ("cp1251", "рыжая лиса"),
-        *(("cp1252", text) for text in ("naïve art", "a piñata", "it’s a dog", "©2020 ½ price £5", "Straße")),
+        *(("cp1252", text) for text in ("naïve art", "a piñata", "it’s a dog", "Straße")),
+        ("cp1250", "żółty lis w śniegu"),
+        ("cp1253", "κόκκινη αλεπού"),
+        ("cp1254", "kırmızı tilki karda koşuyor"),
         *(("utf-8", text) for text in ("é", "a 🦊", "1 +AGE- ~{ab~}", "a\x1b[0m b")),
         ("utf-32", "a dog"),
     ],
@@ -148,9 +152,72 @@ def test_an_accent_far_down_a_file(tmp_path, encoding):
     assert read(tmp_path, "a.txt", f"{'a dog ' * 100}\n" * 500 + "a café", encoding)[-1].text == "a café"
 
 
-def test_a_stray_byte_costs_only_its_row(tmp_path):
-    rows = read(tmp_path, "a.txt", "a café, 狐狸\n".encode() * 3 + b"a caf\xe9 at noon")
-    assert [row.text for row in rows[:3]] == ["a café, 狐狸"] * 3 and rows[3].error
+@pytest.mark.parametrize(
+    "content",
+    [
+        "a café, 狐狸\n".encode() * 3 + b"a caf\xe9 at noon",
+        "it’s a dog in the park\n".encode() * 5 + "it’s a cat".encode("cp1252"),
+        "un café très agréable à côté de la fenêtre\n".encode("cp1252") * 9 + "un été".encode(),
+        "рыжая лиса\n".encode() * 9 + "лиса".encode("cp1251"),
+        "çà et là ".encode() + b"\xff\na dog",
+        "a café in Zürich, naïve".encode("mac_roman"),
+        "สุนัขจิ้งจอกแดง".encode("cp874"),
+        "©2020 ½ price £5".encode("cp1252"),
+    ],
+)
+def test_text_that_cannot_be_read_rightly_asks_for_its_encoding(tmp_path, content):
+    with pytest.raises(TriptychError, match="a.txt is not clearly in one encoding.*--encoding"):
+        read(tmp_path, "a.txt", content)
+    (tmp_path / "b.txt").write_text("a dog")
+    bad, good = read_captions(tmp_path)
+    assert "--encoding" in bad.error and good.text == "a dog"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["file_name\tcaption", "a.png\t{0}", "b.png\t{1}"],
+        ["My set\t", "", "Prompt\tImage", "{0}\ta.png", "{1}\tb.png"],
+        ["image,text", 'a.png,"{0}"', "b.png,{1}"],
+        ["image;text", "a.png;{0}", 'b.png;"{1}"'],
+        ["image|text", "a.png|{0}", "b.png|{1}"],
+    ],
+)
+def test_a_table_that_was_saved_as_txt(tmp_path, lines, encoding):
+    rows = read(tmp_path, "a.txt", "\r\n".join(lines).format(*CAPTIONS), encoding)
+    assert [(row.image, row.text) for row in rows] == list(zip(("a.png", "b.png"), CAPTIONS, strict=True))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "picture\tdescription\n1\ta fox\n2\ta dog\n",
+        "a.png\ta fox\nb.png\ta dog\n",
+        "a.png,a fox, red\nb.png,a dog\n",
+        "a.png|a fox\n",
+        "Caption\na fox\na dog\n",
+        "file_name, text\n1, a fox\n",
+    ],
+)
+def test_a_txt_that_may_be_a_table_asks(tmp_path, content):
+    with pytest.raises(TriptychError, match="looks like a table.*--column"):
+        read(tmp_path, "a.txt", content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "logo, text, blue\na fox, red, snow\n",
+        "logo,text,blue\nfox,red,snow\ndog,brown,park\n",
+        "1girl,solo\nsign,text\nfox,red\ndog,brown\n",
+        "a fox\ntext\na dog\n",
+        "\ta fox\t\na\tdog\nan owl\n",
+        "a screenshot of fox.png, small\na dog\nan owl\n",
+    ],
+)
+def test_lines_that_are_no_table(tmp_path, content):
+    assert [row.text for row in read(tmp_path, "a.txt", content)] == [line.strip() for line in content.splitlines()]
 
 
 def test_a_named_encoding(tmp_path):

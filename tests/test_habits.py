@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from triptych.tokenizers.lint import lint
+from support.checks import lint
 
 MISTAKES = [
     ("a (red:1.3 fox", 'lost: "red:1.3"'),

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from support.checks import assert_close, padded_batch, run_cli
 from support.shallow import randn
 from support.tiny import reference
 from triptych import TriptychError
+from triptych.sliders import files
 
 MODULES = {
     "clip": ["text_model.encoder.layers.0.self_attn.q_proj", "text_model.encoder.layers.1.mlp.fc1"],
@@ -80,6 +82,27 @@ def test_loras_add_up_and_never_share_a_cache_entry(tiny, tmp_path):
     for encoder, scale in (*cases, (plain.lora(file, 0.25), 0.25), (plain.lora(file, 0), 0)):
         expected = reference(merged(model, MODULES["clip"], scale), torch.tensor([plain.tokenize("a fox")]))
         assert_close(triptych.combine("raw", encoder).encode("a fox").cond, expected)
+
+
+def test_whatever_takes_an_encoder_honours_its_lora_and_slider(tiny, tmp_path):
+    model, plain = tiny.model("clip"), triptych.load(tiny.folder("clip"))
+    file = write(tmp_path / "a.safetensors", model, MODULES["clip"], "lora_te_", KOHYA)
+    merged(model, MODULES["clip"], 0.5).save_pretrained(shutil.copytree(tiny.folder("clip"), tmp_path / "merged"))
+    patched, expected = plain.lora(file), triptych.load(tmp_path / "merged")
+
+    def slider(encoder):
+        path = triptych.make_slider(encoder, "red", "dog", tmp_path / "a.gguf", overwrite=True)
+        return torch.stack(list(files.read(path).values()))
+
+    assert_close(slider(patched), slider(expected))
+    assert not torch.allclose(slider(patched), slider(plain), atol=1e-3)
+    steered = plain.steer(shutil.copy(tmp_path / "a.gguf", tmp_path / "b.gguf"), 3)
+    assert not torch.allclose(slider(steered), slider(plain), atol=1e-3)
+    assert triptych.compare(expected, patched, ["a fox"]).error < 1e-5
+    assert min(triptych.compare(plain, other, ["a fox"]).error for other in (patched, steered)) > 1e-3
+    for encoder in (patched, steered):
+        with pytest.raises(TriptychError, match="Save the encoder without it"):
+            encoder.save(tmp_path / "b.safetensors")
 
 
 def test_each_encoder_takes_its_own_layers(shallow, tmp_path, capsys):

@@ -8,14 +8,13 @@ from urllib.parse import unquote
 import pytest
 
 from comfy_host import ROOT
+from support import archive
 
-LEFT_OUT = re.findall(r"^/(.+)/$", (ROOT / ".comfyignore").read_text(), re.MULTILINE)
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]
 
 
 def packaged_sources():
-    folders = [path for path in ROOT.iterdir() if path.is_dir() and path.name not in (*LEFT_OUT, "build", "shared")]
-    return [*ROOT.glob("*.py"), *(file for f in folders if f.name[0] != "." for file in f.rglob("*.py"))]
+    return [ROOT / name for name in archive.names() if name.endswith(".py")]
 
 
 def test_the_registrys_package_starts_no_program_and_evaluates_no_text():
@@ -30,7 +29,18 @@ def test_the_registrys_package_starts_no_program_and_evaluates_no_text():
 
 def test_the_wheel_lists_every_folder_of_source():
     listed = set(re.findall(r'^    "(triptych[\w.]*)",$', (ROOT / "pyproject.toml").read_text("utf-8"), re.MULTILINE))
-    assert {".".join(["triptych", *path.parent.relative_to(ROOT).parts]) for path in packaged_sources()} <= listed
+    sources = [*packaged_sources(), *ROOT.glob("bulk/**/*.py"), *ROOT.glob("cli/**/*.py")]
+    assert {".".join(["triptych", *path.parent.relative_to(ROOT).parts]) for path in sources} <= listed
+
+
+@pytest.mark.parametrize(
+    "text", ["os.environ", ".bind(", "sqlite3", "ctypes", "base64", "import pickle", "torch.load("]
+)
+def test_the_request_for_review_names_each_place_that_a_scan_may_flag(text):
+    rows = [line for line in (ROOT / "docs/publishing.md").read_text("utf-8").splitlines() if line.startswith("|")]
+    named = {name for row in rows if text in row.split("|")[1] for name in re.findall(r"`([\w/]+\.py)`", row)}
+    found = {path.relative_to(ROOT).as_posix() for path in packaged_sources() if text in path.read_text("utf-8")}
+    assert found == named
 
 
 def anchors(page):

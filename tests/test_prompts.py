@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import triptych
+from support.checks import lint
 from triptych import TriptychError
 from triptych.conditioning import view
 from triptych.conditioning.prompts import Controls
-from triptych.tokenizers.lint import lint
 from triptych.tokenizers.syntax import MAX_CHARACTERS, SYNTAXES, parse
 
 

@@ -84,7 +84,10 @@ def test_a_set_opens_whole_and_resumes_without_encoding_again(workplace, capsys,
     status, out, err = run_cli(capsys, *command)
     assert status == 0 and f"0 encoded, {len(held)} already done" in out, out + err
     assert passes == [] and rows(folder) == held
-    assert all((folder / file).read_bytes() == (original / file).read_bytes() for _, file in held)
+    for _, file in held:  # the first release's rows get a checksum, and keep their tensors
+        now, before = load_file(folder / file), load_file(original / file)
+        assert now.keys() == before.keys() and all(now[key].equal(before[key]) for key in before)
+        assert release == "35d81a4" or (folder / file).read_bytes() == (original / file).read_bytes()
 
     lost = held[0][1]
     (folder / lost).unlink()

@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+import random
+import shutil
 import time
 
 import pytest
@@ -16,7 +18,9 @@ from support.checks import assert_close, run_cli
 from support.oracles import hash_no_weights, oracles_in
 from triptych import EncodedSet, TriptychError
 from triptych.bulk import job
+from triptych.bulk.output import Output
 from triptych.bulk.plan import Plan
+from triptych.notices import gathering
 
 
 class Set:
@@ -92,7 +96,7 @@ def test_an_interrupted_run_leaves_no_manifest_that_lies(work, during, monkeypat
     with pytest.raises(TriptychError, match="now holds another prompt"):
         opened[0]
     with monkeypatch.context() as patch:  # and while files are set aside
-        patch.setattr(job.Output, "write", interrupt)
+        patch.setattr(Output, "write", interrupt)
         work.run("abcdexy")
     assert "1 encoded, 6 already done" in work.run("abcdexy")
     work.assert_holds("abcdexy")
@@ -165,7 +169,7 @@ def test_empty_and_skipped_captions_are_counted(work, tmp_path):
     assert [row["file_name"] for row in EncodedSet(work.folder)] == ["a.png", "c.png"]
 
 
-def as_format_1(folder):
+def as_format_1(folder, **changes):
     """As the first release wrote it."""
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
@@ -173,7 +177,12 @@ def as_format_1(folder):
             metadata = {name: file.metadata()[name] for name in ("prompt_sha256", "notices")}
         save_file(tensors, path, metadata)
     settings = json.loads((folder / "settings.json").read_text())
-    (folder / "settings.json").write_text(json.dumps({**settings, "format": 1}))
+    del settings["source_path"], settings["source_sha256"]
+    (folder / "settings.json").write_text(json.dumps({**settings, "format": 1, **changes}))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.mark.parametrize(
@@ -196,6 +205,112 @@ def test_format_1_rows_move_too_but_belong_to_their_settings(work):
     work.assert_holds("xab")
     assert "0 encoded" in work.run()
     assert "3 encoded" in work.run(None, "--layer", 1, "--overwrite")
+
+
+@pytest.mark.parametrize("changes", [{}, {"format": 2, "rows of format 1": True}], ids=["as written", "resumed by 1.0"])
+@pytest.mark.parametrize("written", [0, 2, 3], ids=["at once", "among the rows", "before the settings"])
+def test_a_migration_that_is_killed_leaves_the_set_whole(work, monkeypatch, written, changes):
+    work.run("abc")
+    current = contents(work.folder)
+    as_format_1(work.folder, **changes)
+    before = contents(work.folder)
+    expected = [row["cond"] for row in EncodedSet(work.folder)]
+    assert contents(work.folder) == before  # reading changes nothing
+    allowed = iter([os.replace] * written)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", lambda *paths: next(allowed, interrupt)(*paths))
+        work.run()
+    assert sum(content != before[name] for name, content in contents(work.folder).items()) == written
+    assert all(row["cond"].equal(cond) for row, cond in zip(EncodedSet(work.folder), expected, strict=True))
+    assert "0 encoded, 3 already done" in work.run()
+    assert contents(work.folder).keys() == current.keys()
+    assert contents(work.folder)["settings.json"] == current["settings.json"]
+    zero_the_end(work.folder / "00000002.safetensors", 40)
+    with pytest.raises(TriptychError, match="damaged"):  # it now has a checksum
+        EncodedSet(work.folder)[1]
+
+
+@pytest.mark.parametrize("changes", [{}, {"format": 2, "rows of format 1": True}], ids=["as written", "resumed by 1.0"])
+def test_format_1_rows_with_a1111_weighting_are_encoded_again(work, changes):
+    work.arguments += ["--syntax", "comfy", "--weighting", "a1111"]
+    work.run(["a (red:1.4) fox", "a (dog:0.5)"])
+    right = contents(work.folder)
+    as_format_1(work.folder, **changes)
+    with gathering() as notices:
+        assert len(EncodedSet(work.folder)) == 2
+    assert "a1111 weighting was corrected" in notices[0]
+    assert "2 encoded, 0 already done" in work.run() and contents(work.folder) == right
+    assert "0 encoded" in work.run()
+
+
+def rewrite_metadata(path, **changes):
+    content = path.read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:end])
+    header["__metadata__"] |= changes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + content[end:])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"notices": value} for value in ("[", "5", "[5]", '"a"', "[" * 9999, None, [])),
+        {"prompt_sha256": {}},
+        {"crc32": 5},
+    ],
+    ids=lambda changes: str(changes)[:24],
+)
+def test_a_row_with_damaged_metadata_is_encoded_again(work, changes):
+    work.run("ab")
+    rewrite_metadata(work.folder / "00000001.safetensors", **changes)
+    assert "1 encoded, 1 already done" in work.run()
+    work.assert_holds("ab")
+    assert "0 encoded" in work.run()
+
+
+def test_any_byte_of_a_rows_header_may_be_damaged(work):
+    prompts, chance = [f"{n}" for n in range(150)], random.Random(0)
+    work.run(prompts)
+    for path in sorted(work.folder.glob("*.safetensors")):
+        content = bytearray(path.read_bytes())
+        content[chance.randrange(8 + int.from_bytes(content[:8], "little"))] ^= 1 << chance.randrange(8)
+        path.write_bytes(content)
+    assert ", 0 bad" in work.run()
+    work.assert_holds(prompts)
+    assert [row["prompt"] for row in EncodedSet(work.folder)] == prompts
+
+
+def place(work, path):
+    path.parent.mkdir(exist_ok=True)
+    work.source = path
+
+
+@pytest.mark.parametrize("release", ["now", "first"])
+@pytest.mark.parametrize("first_is_kept", [True, False])
+def test_another_source_of_the_same_name_is_refused(work, tmp_path, first_is_kept, release):
+    place(work, first := tmp_path / "train/captions.csv")
+    work.run(["text", "a", "b", "c"])
+    if release == "first":
+        as_format_1(work.folder)
+    if not first_is_kept:
+        first.unlink()
+    before = contents(work.folder)
+    place(work, tmp_path / "val/captions.csv")
+    assert "holds the set of another source" in work.run(["text", "x", "b"]) and contents(work.folder) == before
+    assert "1 encoded, 1 already done" in work.run(None, "--overwrite")
+    work.assert_holds("xb")
+
+
+def test_a_source_that_was_moved_still_resumes(work, tmp_path):
+    work.run("abcd")
+    for name, lines, tally in (("b.txt", "abcd", "0 encoded"), ("else/b.txt", "abcde", "1 encoded")):
+        work.source.unlink()
+        place(work, tmp_path / name)
+        assert tally in work.run(lines)
+    work.folder = shutil.move(work.folder, tmp_path / "else")
+    assert "0 encoded" in work.run()
+    assert "4 encoded" in work.run("wxyz")  # where it lies, it may change in any way
 
 
 def test_a_data_loader_batches_it(work):

@@ -203,6 +203,21 @@ def test_in_the_datasets_own_folder_nothing_of_the_users_changes(encode, tmp_pat
     assert contents(folder)["e_flux_te.npz"] == dog
 
 
+@pytest.mark.parametrize(("trainer", "target"), [("musubi", "wan"), ("sd-scripts", "flux")])
+def test_another_dataset_of_the_same_name_deletes_nothing(encode, tmp_path, trainer, target):
+    for parent in "ab":
+        (tmp_path / parent).mkdir()
+    first = dataset(tmp_path / "a/images", {"one": "a fox", "two": "a dog"})
+    second = dataset(tmp_path / "b/images", {"three": "a fox", "four": "a dog"})
+    assert encode(trainer, target, first, tmp_path / "cache")[0] == 0
+    before = contents(tmp_path / "cache")
+    for _ in ("where it was", "and moved"):
+        status, _, err = encode(trainer, target, second, tmp_path / "cache")
+        assert status == 1 and "another source" in err and contents(tmp_path / "cache") == before
+        first = first.rename(tmp_path / "moved")
+    assert "0 encoded" in encode(trainer, target, first, tmp_path / "cache")[1]
+
+
 def test_files_are_named_after_a_tables_images(encode, tmp_path):
     images = ["x/a.png", str(tmp_path / "out/b.c.jpg"), "y\\a.png", "../outside.png", None]
     lines = [json.dumps({"image_path": image, "caption": f"fox {n}", "tags": "red"}) for n, image in enumerate(images)]

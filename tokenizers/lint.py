@@ -65,7 +65,3 @@ def examine(text: str, syntax: str, weights: bool) -> tuple[list[str], str]:
     else:
         hidden = _find(habits.NO_SYNTAX, hidden, notices)
     return list(dict.fromkeys(notices))[:MAX_NOTICES], show_escapes(hidden)
-
-
-def lint(text: str, syntax: str, weights: bool) -> list[str]:
-    return examine(text, syntax, weights)[0]

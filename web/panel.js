@@ -7,6 +7,9 @@ const MARGIN = 6;
 const SPACING = 4; // between widgets
 const MIN_WIDTH = 300; // of a node with a panel
 const MAX_HEIGHT = 240; // what is longer scrolls
+// A line or two takes its room from a large prompt box, so that the node does not grow over its neighbours.
+const SHORT = 44;
+const SPARED = 30; // what that box keeps beyond its least height
 
 // The panel brings its own background, so that its contrast holds on any node colour and in any palette.
 const STYLE = `
@@ -100,7 +103,8 @@ function heightOf(root, width) {
 
 function addPanel(node) {
   const content = element("content");
-  const panel = { root: element("panel", "", [content]), content, height: 0, ownSize: [...node.size] };
+  const root = element("panel", "", [content]);
+  const panel = { root, content, height: 0, ownSize: [...node.size], leastHeight: node.computeSize()[1] };
   const options = {
     serialize: false,
     margin: MARGIN,
@@ -177,5 +181,7 @@ export function draw(node, messages) {
   const height = heightOf(panel.root, Math.max(own[0], MIN_WIDTH) - 48) + 2; // Nodes 2.0 has the wider margins
   panel.height = Math.min(height, MAX_HEIGHT);
   panel.root.style.minHeight = `${panel.height}px`;
-  resize(node, [Math.max(own[0], MIN_WIDTH), own[1] + panel.height + 2 * MARGIN + SPACING]);
+  const room = panel.height + 2 * MARGIN + SPACING;
+  const fitsInside = panel.height <= SHORT && own[1] - room >= panel.leastHeight + SPARED;
+  resize(node, [Math.max(own[0], MIN_WIDTH), fitsInside ? own[1] : own[1] + room]);
 }

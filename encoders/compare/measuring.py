@@ -124,7 +124,7 @@ def _run(encoder: Encoder, pieces: list[_Piece], pooled: bool, runtime: Runtime)
     jobs = [Job(tuple(piece.ids), pool=len(piece.ids) - 1) for piece in pieces]
     spec = OutputSpec(encoder.architecture.depth, every=True, pooled="projected" if pooled else None)
     encoder.checkpoint.verify()
-    return encoder.run(jobs, spec, *encoder.resolve(runtime), runtime, encoder.loras or None)[0]
+    return encoder.run(jobs, spec, *encoder.resolve(runtime), runtime)[0]
 
 
 def _row_sums(reference: torch.Tensor, other: torch.Tensor) -> torch.Tensor:

@@ -11,11 +11,6 @@ from support.parity import SD3, WEIGHTED, both, compare, encode, lora, node
 
 PACKS = Path(os.environ.get("COMFYUI_PACKS", Path.home() / "comfy-packs"))
 FILES = {"sd15": ("l",), "sdxl": ("l", "g"), "sdxl_refiner": ("g",), "sd3": SD3, "flux": ("l", "t5")}
-# T5 is slow, so these targets get a few prompts each. Every style runs on the CLIPs.
-WITH_T5 = {
-    "sd3": [f"STYLE(compel) {WEIGHTED}", "a fox BREAK a (dog:1.2) AND snow :0.5"],
-    "flux": [f"STYLE(A1111) {WEIGHTED}", "TE_WEIGHT(l=0.5) a fox"],
-}
 
 
 def needs(pack):
@@ -35,7 +30,7 @@ def test_prompt_control(new_comfy, shallow, target):
     styles = [f"STYLE({style}) {WEIGHTED}" for style in ("A1111", "compel", "comfy++", "down_weight", "perp, mean")]
     cutoff = ["a red fox, blue sky CUT(red fox, red)"] if target in ("sd15", "sdxl") else []
     prompts = [*styles, *cutoff, "a fox BREAK a (dog:1.2) AND snow :0.5", "TE_WEIGHT(l=0.5) a fox"]
-    for prompt in WITH_T5.get(target, prompts):
+    for prompt in prompts:
         compare(clips, node("PCTextEncode", text=prompt))
     compare(clips, encode)
 

@@ -78,7 +78,7 @@ def test_a_fault_then_its_correction(either_page):
     assert "Error" not in page.text("loader")
     page.shows("stock", LOST)
 
-    page.set("stock", "text", "a blue fox")
+    page.set("stock", "text", f"a blue fox in {page.style}")  # which the cache does not have
     page.run()
     page.shows("stock", " s on cpu, weights streamed")
     assert "Notice" not in page.text("stock") and page.ask("titled('stock').size[1]") < height

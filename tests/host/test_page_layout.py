@@ -41,6 +41,7 @@ def test_a_reload_after_a_run_and_during_one(page):
 def test_places_and_sizes(either_page):
     page = either_page
     build(page, THREE)
+    page.browser.wait_for_timeout(500)  # Nodes 2.0 settles on its own sizes first
     box = page.browser.locator("textarea:visible").last
     height, sizes = box.bounding_box()["height"], [page.ask(SAVED_SIZE, title) for title in ("loader", "stock")]
     page.run()
@@ -80,6 +81,18 @@ def test_places_and_sizes(either_page):
     page.run()
     page.shows("box", "Error:")
     page.browser.wait_for_function("panelOf('box').offsetWidth > 240", timeout=2000)
+
+
+def test_one_line_does_not_make_a_large_node_grow(either_page):
+    page = either_page
+    build(page, "a fox")
+    page.ask("() => { titled('stock').setSize([420, 260]) }")
+    page.browser.wait_for_timeout(500)
+    height = page.ask("titled('stock').size[1]")
+    page.run()
+    page.shows("stock", "CLIP-L: ")
+    page.browser.wait_for_function(ON_ITS_NODE, arg="stock", timeout=2000)
+    assert page.ask("titled('stock').size[1]") == pytest.approx(height, abs=1)
 
 
 def test_a_refused_run_takes_outdated_text_away(page):

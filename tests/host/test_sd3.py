@@ -62,15 +62,10 @@ def test_no_encoder(comfy, shallow):
 
 def test_the_sd3_node(comfy, shallow):
     clips = both(shallow)
-    for *texts, padding in (
-        (LONG, WEIGHTED, "a dog", "none"),
-        ("", "", "a dog", "none"),
-        ("", LONG, "", "none"),
-        ("", LONG, "", "empty_prompt"),
-        ("", "", "", "none"),
-    ):
-        inputs = dict(zip(("clip_l", "clip_g", "t5xxl"), texts, strict=True))
-        compare(clips, node("CLIPTextEncodeSD3", empty_padding=padding, **inputs))
+    for texts in ((LONG, WEIGHTED, "a dog"), ("", "", "a dog"), ("", LONG, ""), ("", "", "")):
+        for padding in ("none", "empty_prompt"):
+            inputs = dict(zip(("clip_l", "clip_g", "t5xxl"), texts, strict=True))
+            compare(clips, node("CLIPTextEncodeSD3", empty_padding=padding, **inputs))
 
 
 def test_clip_skip_and_tokenizer_options(comfy, shallow):

@@ -4,6 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from comfy_queue import node
+from support import archive
 from support.checks import assert_close, error
 from support.parity import WEIGHTED
 from support.server import EXAMPLES, as_graph, encoder_part, serving
@@ -76,3 +78,38 @@ def test_stock_is_the_same_without_the_pack(new_served, server, shallow, tmp_pat
     with serving(new_served, tmp_path / "without", shallow, with_pack=False) as plain:
         assert plain.ask("/object_info/TriptychSD3") == {}
         assert torch.equal(latent(plain, {}, "stock"), stock)
+
+
+_WITHOUT = """import sys
+
+
+class Refusing:
+    def find_spec(self, name, path, target=None):
+        if name in {absent!r}:
+            raise ModuleNotFoundError(name)
+
+
+sys.meta_path.insert(0, Refusing())
+"""
+
+
+def test_the_registrys_archive_runs_without_the_command_lines_packages(served, server, shallow, tmp_path, monkeypatch):
+    expected, offered = latent(server, {}, "stock"), server.ask("/object_info")
+    pack = archive.unpack(tmp_path / "comfyui-triptych")
+    assert not {"bulk", "cli", "docs", "tests"} & {path.name for path in pack.iterdir()}
+    # The other packages of requirements-cli.txt come with transformers.
+    (tmp_path / "sitecustomize.py").write_text(_WITHOUT.format(absent=("chardet", "ftfy", "ijson")))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("TRIPTYCH_REPLACE_LOADERS", "1")
+    with serving(served, tmp_path / "server", shallow, with_pack=False, packs=[pack]) as installed:
+        assert installed.ask("/object_info").keys() == offered.keys()
+        assert any(script.endswith("/triptych.js") for script in installed.ask("/extensions"))
+        assert_close(latent(installed, *sd3_example(installed)), expected)
+        graph = {
+            "clip": node("CLIPLoader", clip_name="clip_l.safetensors", type="stable_diffusion"),
+            "text": node("CLIPTextEncode", clip=["clip", 0], text="a fox"),
+            "show": node("PreviewAny", source=["text", 0]),
+        }
+        run = installed.submit(graph)
+        assert installed.wait_for(run)["status"]["status_str"] == "success"
+        assert "weights streamed" in str(installed.ask(f"/triptych/messages/{run}"))

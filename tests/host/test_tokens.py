@@ -44,7 +44,9 @@ def plain(tokens):
 def test_any_text(new_comfy, shallow):
     ours, stock = both(shallow)
 
-    @settings(max_examples=400, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @settings(
+        max_examples=1500, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
     @given(TEXTS)
     @example("(embedding:all<x embedding:,all, y embedding: all z:1.2)embedding:only_l")
     @example("((a) :) (b:1_0) (:2) () (c: 2 )")

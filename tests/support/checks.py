@@ -60,3 +60,10 @@ def link(path, target):
         path.symlink_to(target, target_is_directory=os.path.isdir(target))
     if not path.exists():
         pytest.skip("links cannot be made here; Windows needs Developer Mode for that")
+
+
+def lint(text, syntax, weights):
+    from triptych.tokenizers.lint import examine
+
+    notices, _ = examine(text, syntax, weights)
+    return notices
