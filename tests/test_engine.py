@@ -9,8 +9,8 @@ import triptych
 from support.checks import assert_close
 from support.shallow import randn
 from triptych.engine.cache import CACHE
-from triptych.engine.placement import Memory
 from triptych.engine.runner import Runner
+from triptych.engine.runtime import Runtime
 from triptych.engine.values import all_finite
 from triptych.model_management import CPU, Numerics
 from triptych.weights.bundle import open_bundles
@@ -38,7 +38,7 @@ def source(tmp_path):
 
 
 def run(source, function):
-    return Runner(source, "The odd model").run(function, CPU, Numerics(), Memory(), rows=6)[0]
+    return Runner(source, "The odd model").run(function, CPU, Numerics(), Runtime(), rows=6)[0]
 
 
 def test_a_file_that_is_no_known_model_runs(source, tmp_path):

@@ -6,6 +6,7 @@ const WIDGET = "triptych_report";
 const MARGIN = 6;
 const SPACING = 4; // between widgets
 const MIN_WIDTH = 300; // of a node with a panel
+const SETTLING_TIME = 250; // ms
 const MAX_HEIGHT = 240; // what is longer scrolls
 // A line or two takes its room from a large prompt box, so that the node does not grow over its neighbours.
 const SHORT = 44;
@@ -36,6 +37,7 @@ const STYLE = `
 `;
 
 const panels = new WeakMap(); // by node
+const settling = new WeakMap(); // the own size of a node whose panel has only just gone
 
 // Older pages mark a dark palette with a class, and newer ones only set color-scheme.
 function followTheme() {
@@ -104,7 +106,8 @@ function heightOf(root, width) {
 function addPanel(node) {
   const content = element("content");
   const root = element("panel", "", [content]);
-  const panel = { root, content, height: 0, ownSize: [...node.size], leastHeight: node.computeSize()[1] };
+  const panel = { root, content, height: 0, ownSize: ownSize(node), leastHeight: node.computeSize()[1] };
+  settling.delete(node);
   const options = {
     serialize: false,
     margin: MARGIN,
@@ -124,7 +127,7 @@ export function claimWheel(event) {
 }
 
 // A node grows by its panel, so that its own widgets keep their room. This is its size without.
-const ownSize = (node) => [...(panels.get(node)?.ownSize ?? node.size)];
+const ownSize = (node) => [...(panels.get(node)?.ownSize ?? settling.get(node) ?? node.size)];
 
 /** What the user drags a node by counts as its own size. Nodes 2.0 resizes nodes by itself too, which does not. */
 export function followResizing() {
@@ -144,7 +147,7 @@ export function followResizing() {
 export function saveOwnSize(node) {
   const onSerialize = node.onSerialize;
   node.onSerialize = function (saved, ...others) {
-    if (panels.has(this)) saved.size = ownSize(this);
+    if (panels.has(this) || settling.has(this)) saved.size = ownSize(this);
     return onSerialize?.call(this, saved, ...others);
   };
 }
@@ -162,6 +165,13 @@ function removePanel(node, panel) {
   panel.widget.onRemove?.();
   node.removeWidget(panel.widget);
   resize(node, own);
+  // Nodes 2.0 measures the node once more as the panel goes, and would keep that height.
+  settling.set(node, own);
+  setTimeout(() => {
+    if (settling.get(node) !== own) return;
+    settling.delete(node);
+    resize(node, own);
+  }, SETTLING_TIME);
 }
 
 /** Make the node show these messages and no others. */

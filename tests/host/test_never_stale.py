@@ -200,7 +200,7 @@ def test_an_embedding_that_arrives_later_is_used(served, server):
     (file := server.base / "models/embeddings/later.safetensors").parent.mkdir(exist_ok=True)
     save_file({"clip_l": randn(2, 768)}, file)
     ran, messages = run_on(server, graph)
-    assert "encode" in ran and "encode" not in messages and server.run(graph)["show"] != before
+    assert "encode" in ran and not messages["encode"]["notices"] and server.run(graph)["show"] != before
     file.unlink()
     assert "no such file" in run_on(server, graph)[1]["encode"]["notices"][0]
 

@@ -21,11 +21,13 @@ EXTRAS = ("nodes_primitive", "nodes_logic", "nodes_string", "nodes_textgen", "no
 
 
 @contextmanager
-def queue(unnoticed=60):
+def queue(unnoticed=1e6):
     """Thin files take no time to read, so most tests allow any delay. `queue.passes` counts the passes."""
     from triptych.engine import runner
     from triptych.engine.joint import time_limit
+    from triptych.host.ahead import upcoming
 
+    upcoming._ran.clear()  # this queue's executor has run nothing yet
     with comfy_queue.queue() as made, mock.patch.object(time_limit, "UNNOTICED", unnoticed):
         made.passes = mock.Mock(wraps=runner.place)
         with mock.patch.object(runner, "place", made.passes):

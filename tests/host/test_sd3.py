@@ -256,7 +256,7 @@ def test_what_we_cannot_honour_raises(comfy, shallow):
         change((changed := clip.clone()).patcher)
         with pytest.raises(TriptychError, match="cannot do"):
             encode(changed)
-    with pytest.raises(TriptychError, match="text generation"):
+    with pytest.raises(TriptychError, match="only encodes prompts"):
         clip.generate(clip.tokenize("a"))
     with pytest.raises(TriptychError, match="text only"):
         clip.tokenize("a", images=[torch.zeros(1, 8, 8, 3)])

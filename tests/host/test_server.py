@@ -105,8 +105,9 @@ def test_the_registrys_archive_runs_without_the_command_lines_packages(served, s
         assert installed.ask("/object_info").keys() == offered.keys()
         assert any(script.endswith("/triptych.js") for script in installed.ask("/extensions"))
         assert_close(latent(installed, *sd3_example(installed)), expected)
+        (name,) = installed.run({"1": node("ThinFiles", kind="sd15")})["1"]["names"]
         graph = {
-            "clip": node("CLIPLoader", clip_name="clip_l.safetensors", type="stable_diffusion"),
+            "clip": node("CLIPLoader", clip_name=name, type="stable_diffusion"),
             "text": node("CLIPTextEncode", clip=["clip", 0], text="a fox"),
             "show": node("PreviewAny", source=["text", 0]),
         }

@@ -136,13 +136,11 @@ def opened(server):
         page = browser.new_page(viewport={"width": 1500, "height": 900}, reduced_motion="reduce")
         page.set_default_timeout(60_000)
         page.add_init_script(_HELPERS)
-        is_first_visit = not server.ask("/settings").get("Comfy.TutorialCompleted")
-        page.request.post(f"{server.url}/settings", data=_LESS_DRAWING)
+        # A first visit would open the template browser.
+        page.request.post(f"{server.url}/settings", data={**_LESS_DRAWING, "Comfy.TutorialCompleted": True})
         page.goto(server.url)
         page.wait_for_function(_READY)
-        if is_first_visit:  # it opens the template browser
-            page.get_by_text("All Templates").first.wait_for()
-            page.keyboard.press("Escape")
+        page.wait_for_function("!!app.extensionManager.workflow.activeWorkflow")
         try:
             yield Page(page, server)
         finally:

@@ -83,7 +83,7 @@ class AnyDelay(Node):  # thin files take no time to read, so queued prompts woul
     RETURN_TYPES, OUTPUT_NODE = (), True
     def run(self):
         (limit,) = (one for name, one in sys.modules.items() if name.endswith("triptych.engine.joint.time_limit"))
-        limit.UNNOTICED, limit._FIRST_PASSES_ON_A_CPU = 60, limit.MOST_PASSES
+        limit.UNNOTICED, limit._FIRST_PASSES_ON_A_CPU = 1e6, limit.MOST_PASSES
         return ()
 
 class SaveValue(Node):

@@ -70,6 +70,11 @@ def _may_reuse_rows(decoder: Any, given: dict[str, Any]) -> bool:
     return kept * way.bytes_of_a_row(decoder) < CACHE.rows.cap() and way.suits(decoder, given)
 
 
+def _rows_in(decoder: Any, caches: Any) -> int:
+    """How many rows generation has computed so far. Before Qwen3.5, ComfyUI had no method for that."""
+    return int(decoder.get_past_len(caches) if hasattr(decoder, "get_past_len") else caches[0][2])
+
+
 def forward(needs: Needs, decoder: Any, *args: Any, **kwargs: Any) -> Any:
     """In place of the decoder's `forward`."""
     plain = type(decoder).forward
@@ -77,7 +82,7 @@ def forward(needs: Needs, decoder: Any, *args: Any, **kwargs: Any) -> Any:
     del given["self"]
     unknown = [name for name in given.keys() - _UNDERSTOOD if given[name] is not None and given[name] is not False]
     caches = given.get("past_key_values")
-    if unknown or given.get("embeds") is None or (caches is not None and (not caches or decoder.get_past_len(caches))):
+    if unknown or given.get("embeds") is None or (caches is not None and (not caches or _rows_in(decoder, caches))):
         if needs.first_position:
             raise TriptychError("leaving out the padding does not suit this decoder")
         return plain(decoder, *args, **kwargs)
