@@ -107,7 +107,7 @@ def test_a_refused_run_takes_outdated_text_away(page):
     page.run()
     page.shows("loader", "Error:")
     page.set("loader", "name", "clip_l.safetensors")
-    page.ask("() => { titled('stock').disconnectInput(0); titled('shown').disconnectInput(0) }")
+    page.ask("() => { for (const title of ['combine', 'other']) titled(title).disconnectOutput(0) }")
     assert page.press_run().status == 400
     page.shows("loader")
     page.browser.keyboard.press("Escape")
