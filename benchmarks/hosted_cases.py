@@ -28,7 +28,7 @@ def full_width(name, depth, quant="", **changes):
     kind = hosted_kinds.KINDS[name]
     label = "_".join(["full", name, str(depth), quant, *map(str, changes.values())])
     if name == "sd3":  # always whole
-        return replace(kind, files=tuple(replace(f, name=f"full_{f.name}", sizes={}, unused={}) for f in kind.files))
+        return replace(kind, files=m.WHOLE_SD3)
     if name == "wan":
         sizes = {"num_layers": depth, "d_model": 4096, "d_ff": 10240, "num_heads": 64}
         return replace(kind, files=(m.umt5_xxl(label, **sizes),))

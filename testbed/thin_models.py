@@ -74,6 +74,11 @@ def umt5_xxl(name, **sizes):
 
 T5_XXL = _t5("t5xxl", "t5_config_xxl.json", _XXL, {"d_model": 4096})  # SD3 joins it to rows of this width
 UMT5_XXL = umt5_xxl("umt5_xxl")
+WHOLE_SD3 = (
+    _from_json("whole_clip_l", "comfy.clip_model:CLIPTextModel", "sd1_clip_config.json", {}),
+    _from_json("whole_clip_g", "comfy.clip_model:CLIPTextModel", "clip_config_bigg.json", {}),
+    _from_json("whole_t5xxl", "t5.T5", "t5_config_xxl.json", {}),
+)
 T5_XXL_OLD = _t5("t5xxl_old", "t5_old_config_xxl.json", {"wi": (64, WIDTH)})
 T5_XL = _t5("pile_t5xl", "t5_pile_config_xl.json", {"wi_1": (5120, 2048)})
 T5_BASE = _t5("t5_base", "t5_config_base.json")
