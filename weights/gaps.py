@@ -14,6 +14,7 @@ from ..errors import FinalError, readable_size
 
 STRIDE = 1 << 14  # bytes from one look to the next, and the length of the shortest gap
 SMALLEST_READ = 1 << 10  # in bytes; shorter reads are not looked at
+SMALLEST_NOTED = 1 << 18  # in bytes; shorter reads, such as the rows of tokens, are looked at each time
 _PROBE = 512  # bytes
 _OWN_ZEROS = 32  # bytes; the values beside a row of zeros may have so many zero bytes themselves
 _SPARSE = 0.3  # the share of zeros from which a row counts as pruned
@@ -61,6 +62,7 @@ class GapCheck:
     path: Path
     size: int
     matrices: Sequence[Matrix]  # in the file's order
+    whole: set[tuple[int, int]] = field(default_factory=set)  # the offset and size of reads that had no gap
     _cleared: list[range] = field(default_factory=list)  # long stretches of zeros that belong there
 
     def _cuts_a_row(self, read: Read, edge: int, is_start: bool) -> bool:

@@ -159,8 +159,8 @@ class Files:
 
     def _from_mapping(self, path: Path, mapping: _Mapping, offset: int, size: int) -> torch.Tensor:
         if len(self._touched) * _STRETCH > _MOST_MAPPED and not self.keeps_pages:
-            for earlier, start in self._touched:
-                earlier.advise(start, _STRETCH, mmap.MADV_DONTNEED)
+            for earlier in {earlier for earlier, _ in self._touched}:
+                earlier.advise(0, len(earlier.data), mmap.MADV_DONTNEED)  # each call stops the other cores
             self._touched.clear()
         is_in_cache = True
         for start in range(offset - offset % _STRETCH, offset + size, _STRETCH):
@@ -185,9 +185,12 @@ class Files:
 
     def read(self, path: Path, offset: int, size: int) -> torch.Tensor:
         """These bytes. It raises if they lie in a gap of an unfinished download."""
-        data = self._read(path, offset, size)
-        if size >= gaps.SMALLEST_READ and (places := gaps.suspects(data.numpy())):
-            self.examine(path, [offset + place for place in places])
+        data, whole = self._read(path, offset, size), self._stamps[path].gaps.whole
+        if size >= gaps.SMALLEST_READ and (offset, size) not in whole:
+            if places := gaps.suspects(data.numpy()):
+                self.examine(path, [offset + place for place in places])
+            if size >= gaps.SMALLEST_NOTED:
+                whole.add((offset, size))
         return data
 
     def examine(self, path: Path, places: Sequence[int]) -> None:
