@@ -15,6 +15,7 @@ from .joint.queued import QueuedPass
 from .linear import Patches, Weights
 from .placement import place, planned_memory, release
 from .runtime import Runtime
+from .stack_room import with_stack_room
 from .tally import note_pass
 from .transfer import Feed, Resident
 from .values import all_finite, own_copy, tensors_in
@@ -73,7 +74,9 @@ class Runner:
         def one_pass(feed: Feed, joint: JointPass | None) -> Result:
             with torch.no_grad(), exact_arithmetic(feed.device), self.source.files() as files:
                 weights = Weights(self.source, files, numerics, patches, feed)
-                result = own_copy(function(weights) if joint is None else joint.run(weights, function))
+                result = own_copy(
+                    with_stack_room(lambda: function(weights) if joint is None else joint.run(weights, function))
+                )
             self.check_finite(weights.watched, result, altered or patches is not None)
             if joint is not None:
                 joint.keep_results()
