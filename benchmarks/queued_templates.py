@@ -91,6 +91,21 @@ def _obstacles(stack):
     return seen
 
 
+def _waits(stack):
+    """Gives a list of the shared rows for which a queued pass has waited for its own job, from now on."""
+    from triptych.engine.joint import follower
+
+    leave, seen = follower.leave_rather_than_repeat, []
+
+    def noting(rows):
+        seen.append(rows)
+        leave(rows)  # it raises if the pass leaves
+        seen.pop()
+
+    stack.enter_context(mock.patch.object(follower, "leave_rather_than_repeat", noting))
+    return seen
+
+
 def outcome(graph):
     """None if the second job needs no pass, and else what stands in the way."""
     import nodes
@@ -116,12 +131,15 @@ def outcome(graph):
             elif name != "Keep" and not is_cheap(name) and not is_encoder(name):
                 nodes.NODE_CLASS_MAPPINGS[name] = _stand_in(nodes.NODE_CLASS_MAPPINGS[name])
         CACHE.forget()
-        obstacles, passes, counts = _obstacles(stack), stack.enter_context(counted_passes()), []
+        obstacles, waits = _obstacles(stack), _waits(stack)
+        passes, counts = stack.enter_context(counted_passes()), []
         done = queue.run(graph, with_another_prompt(graph), after_each=lambda: counts.append(passes.call_count))
     if failure := done[0].error or done[1].error:
         return f"it does not run on thin files: {failure.strip()[:80]}"
     if counts[1] == counts[0] and "queued" in str(done[0].messages):
         return None
+    if waits:
+        return "it waits, to reuse the rows of a picture or a long start that it shares with the first job"
     in_the_way = [name for name in obstacles if "not generated" not in name]
     return f"its prompt needs {in_the_way[0]}" if in_the_way else "its encoder is not streamed, or has another LoRA"
 
