@@ -76,8 +76,9 @@ def with_another_prompt(graph):
     graph = copy.deepcopy(graph)
     for one in graph.values():
         for name, value in one["inputs"].items():
-            is_prompt = name in _PROMPTS and isinstance(value, str) and value[:1] not in ("{", "[")
-            if is_prompt and one["class_type"] != "Keep":
+            if name not in _PROMPTS or not isinstance(value, str) or one["class_type"] == "Keep":
+                continue
+            if one["class_type"] == "CLIPTextEncode" or value[:1] not in ("{", "["):  # other nodes parse their JSON
                 one["inputs"][name] = "At dusk, " + value
     return graph
 
