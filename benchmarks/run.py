@@ -1,4 +1,4 @@
-"""Stock ComfyUI and Triptych in turn, on random weights. docs/benchmarks.md has the method and the figures.
+"""Stock ComfyUI and Triptych in turn, on random weights. docs/benchmarks-library.md has the method and the figures.
 
 .venv/bin/python benchmarks/run.py FOLDER [SUITE...] [--rounds 3] [--baseline CHECKOUT] [--gpu]
 """

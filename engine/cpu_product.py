@@ -3,7 +3,7 @@
 `torch.mm` is MKL's, which leaves AVX-512 unused on AMD's processors and repacks the tile. oneDNN, which torch also
 ships, does neither. On Intel's processors, with AVX2 alone, or on a short tile, oneDNN gains nothing or is the slower
 of the two. For a single row, as in generation, MKL is five times as slow on any of AMD's.
-docs/benchmarks.md has figures.
+docs/benchmarks-library.md has figures.
 """
 
 import platform

@@ -29,7 +29,7 @@ _GEMMA_TOWERS = {
 _KLEIN_TYPES = ("flux", "flux2")  # for these stock reads Qwen3-VL with Qwen3's class, and under its names
 _QWEN3VL_TYPES = ("krea2", "mage", "boogu", "joyimage")  # for these a Qwen3 is of no use
 _QWEN3VL_4B_WIDTH = 2560
-_LAST_OF_32B = "layers.49.input_layernorm.weight"  # no smaller Qwen3 has so many blocks
+_LAST_OF_32B = "layers.49.self_attn.q_proj.weight"  # stock knows it by this; no smaller Qwen3 has so many blocks
 
 
 def _root(keys: Collection[str]) -> str | None:
