@@ -1,4 +1,4 @@
-"""The tables and the chart of docs/benchmarks-library.md, from what run.py, limits.py and gguf_peers.py left in a folder."""
+"""The tables and the chart of docs/benchmarks-library.md, from what run.py, limits.py and gguf_peers.py wrote."""
 
 import json
 import sys

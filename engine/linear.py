@@ -16,6 +16,7 @@ from ..weights.weight_set import WeightSet
 from . import cpu_product
 from .read_ahead import ReadAhead
 from .transfer import Feed
+from .values import Total, total_to_keep
 
 Result = TypeVar("Result")
 DEVICE_TILE = 1 << 24  # elements
@@ -54,12 +55,12 @@ class Weights:
         self.device = self._feed.device
         self._scratch = Scratch(self.device)
         self._host_scratch = self._scratch if self.device == CPU else Scratch(CPU)
-        self.watched: dict[str, torch.Tensor] = {}
+        self.watched: dict[str, Total] = {}
         self.kept: dict[object, torch.Tensor] = {}  # the callers' own, such as norms while text is generated
 
     def watch(self, stage: str, total: torch.Tensor) -> None:
-        """Give the runner a number that is finite if this stage is. It is read after the pass, so nothing waits."""
-        self.watched[stage] = total
+        """Give the runner a number that is finite if this stage is."""
+        self.watched[stage] = total_to_keep(total)
 
     def _plain_dtype(self, name: str) -> torch.dtype | None:
         return self._weights[name].format.plain_dtype

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from math import isfinite
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +19,7 @@ from .runtime import Runtime
 from .stack_room import with_stack_room
 from .tally import note_pass
 from .transfer import Feed, Resident
-from .values import all_finite, own_copy, tensors_in
+from .values import Total, all_finite, own_copy, tensors_in
 
 Result = TypeVar("Result")
 _PLANNED_FOR_OTHERS = 512 << 20  # a device is asked to make this much more room for queued passes, at most
@@ -37,8 +38,8 @@ class Runner:
         """Take the weights off every device, and return the bytes freed. The next pass fetches them again."""
         return release(self._residents)
 
-    def check_finite(self, stages: dict[str, torch.Tensor], result: Any, altered: bool) -> None:
-        bad = next((stage for stage, total in stages.items() if not total.isfinite()), None)
+    def check_finite(self, stages: dict[str, Total], result: Any, altered: bool) -> None:
+        bad = next((stage for stage, total in stages.items() if not isfinite(total)), None)
         if bad is None and not all(all_finite(tensor) for tensor in tensors_in(result)):
             bad = "its output"
         if bad is not None:

@@ -1,8 +1,8 @@
 """Room on Python's stack for a pass, so that its speed does not depend on how deep the caller is.
 
-From 3.11 on, CPython keeps frames in blocks of 16 KiB, and asks the system for a new block each time that a call crosses
-the end of one. Where that end fell inside the loop over tiles, SD3 mapped 36,000 blocks for one prompt and took an
-eighth longer. A frame that is too large for such a block gets a block of twice its size, and the calls below it fit there.
+From 3.11 on, CPython keeps frames in blocks of 16 KiB, and asks the system for a new block each time that a call
+crosses the end of one. If that end falls inside the loop over tiles, SD3 maps 36,000 blocks for one prompt and takes an
+eighth longer. A frame that is too large for such a block gets one of twice its size, and the calls below it fit there.
 """
 
 from collections.abc import Callable

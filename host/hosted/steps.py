@@ -17,7 +17,7 @@ from ...engine.linear import Weights
 from ...engine.placement import planned_memory
 from ...engine.runner import Runner
 from ...engine.tally import note_pass
-from ...engine.values import all_finite, map_leaves, map_tensors, tensors_in
+from ...engine.values import Total, all_finite, map_leaves, map_tensors, tensors_in
 from ...errors import FinalError, NotFiniteError, TriptychError, clip_skip_advice
 from ...model_management import is_out_of_ram, release_freed_memory
 from ...notices import gathering, notify
@@ -92,7 +92,7 @@ class Steps:
         self.running: torch.nn.Module | None = None  # the root that a pass is running on
         self._generates = False  # the music models generate inside their encode
 
-    def check(self, result: Any, stages: dict[str, torch.Tensor], generated: bool, final: bool) -> None:
+    def check(self, result: Any, stages: dict[str, Total], generated: bool, final: bool) -> None:
         """Raise for NaN. Generation picks a token from NaN as from numbers, so there no missing weight may be read."""
         if type(self.root).__name__ in _WITH_UNUSED_POOLED and isinstance(result, tuple):
             result = result[0]

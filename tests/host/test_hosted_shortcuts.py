@@ -154,3 +154,17 @@ def test_a_long_prompt_never_holds_the_scores_of_all_its_pairs(new_comfy, name):
             seen.append(scores.tallest)
     assert error(*results) <= LIMIT
     assert seen[0] == 256 and seen[1] > 512
+
+
+def test_a_pass_on_the_cpu_keeps_no_tensor_for_each_layer(new_comfy):
+    """Each would pin the freed memory around it, so that a long prompt's memory grew with the model's depth."""
+    from triptych.host.hosted.steps import Steps
+
+    with (
+        hosted.pair("lumina2") as clips,
+        mock.patch.object(Steps, "check", autospec=True, side_effect=Steps.check) as check,
+    ):
+        for clip in clips:
+            clip.encode_from_tokens_scheduled(clip.tokenize("a fox in no other test"))
+    totals = [total for call in check.call_args_list for total in call.args[2].values()]
+    assert totals and not any(map(torch.is_tensor, totals))

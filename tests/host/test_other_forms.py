@@ -200,3 +200,15 @@ def test_gemma4s_mmproj_from_llama_cpps_converter(new_comfy, shallow, name):
         assert notices == []
         for input in ("generate image", "generate audio"):
             assert_same(use(kind, clip, input, length=0), use(kind, expected, input, length=0))
+
+
+def test_qwen3vl_32b_is_known_by_the_tensor_that_stock_knows_it_by(new_comfy):
+    import comfy.sd
+
+    from triptych.host.hosted.files.stock_names import renaming, stocks_name
+
+    keys = ["model.layers.0.input_layernorm.weight", "model.layers.0.self_attn.q_norm.weight"]
+    keys += ["model.layers.49.self_attn.q_proj.weight", "visual.deepstack_merger_list.0.norm.weight"]
+    starts = renaming(keys, "minimax", "a.safetensors")
+    state = {stocks_name(key, starts): torch.zeros(1) for key in keys}
+    assert comfy.sd.detect_te_model(state) == comfy.sd.TEModel.QWEN3VL_32B

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from ....engine.hashing import digest
 from ....engine.linear import Weights
 from ....engine.transfer import Feed
+from ....engine.values import Total, total_to_keep
 from ....model_management import CPU, Numerics
 from ....weights.weight_set import WeightSet
 from ...patches import HostPatches
@@ -72,7 +73,7 @@ class Pass:
     stop_generating: bool = False
     generates: bool = False
     uses: Counter[str] = field(default_factory=Counter)
-    totals: dict[str, torch.Tensor] = field(default_factory=dict)  # for naming the first layer that gives NaN
+    totals: dict[str, Total] = field(default_factory=dict)  # for naming the first layer that gives NaN
 
     def expect_generation(self) -> None:
         """Give the room on a GPU to the stored weights, but for a tenth, which is for what `keep` is asked."""
@@ -212,5 +213,5 @@ class Streaming:
         out = self._product(x.to(current.weights.device), key, bias, some, current.weights).to(x.device)
         if key not in current.totals:
             current.tick(len(current.totals), self._matrices)
-            current.totals[key] = out.sum(dtype=torch.float32)
+            current.totals[key] = total_to_keep(out.sum(dtype=torch.float32))
         return out
