@@ -92,7 +92,7 @@ def _nvfp4(stem, shape, deviation, seed):
         ("", "U8", columns // 2, (0, 256)),
         ("_scale", "F8_E4M3", columns // 16, (56, 64)),
     ):
-        pool = torch.randint(*span, (65521,), generator=seeded, dtype=torch.uint8).numpy().tobytes()
+        pool = torch.randint(*span, (65521,), generator=seeded, dtype=torch.uint8).numpy()
         pieces = partial(_cycled, pool, 1, rows * width, seed)
         tensors.append(PendingTensor(f"{stem}weight{name}", dtype, (rows, width), rows * width, pieces))
     return tensors
