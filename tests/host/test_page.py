@@ -60,6 +60,18 @@ def test_from_the_template_browser_to_a_new_node(page):
     browser.mouse.click(1400, 300, delay=100)  # the new node follows the pointer until it is put down
 
 
+def test_a_scripts_answer_survives_the_garbage_collector(page):
+    script = """async (value) => {
+      await new Promise((resolve) => setTimeout(resolve));
+      const collect = (more) => queueMicrotask(() => { gc(); if (more) collect(more - 1) });
+      collect(3);
+      return value;
+    }"""
+    assert page.ask(script, 7) == 7
+    with pytest.raises(AssertionError, match="on purpose"):
+        page.ask("async () => { throw new Error('on purpose') }")
+
+
 def test_a_fault_then_its_correction(either_page):
     page = either_page
     build(page, "a (red:1.3 fox")
@@ -189,12 +201,12 @@ def test_the_one_node_loader(page, shallow):
     folder = page.server.base / "models/text_encoders"
     lend(shallow.store.folder("whole_l", "F16", write) / "whole_l.safetensors", folder / "whole_l.safetensors")
     (folder / "junk.safetensors").write_text("<html>Not found</html>")
-    page.build(
-        loader=("TriptychLoadCLIP", [0, 0], {"clip_name": "whole_l.safetensors"}),
-        stock=("CLIPTextEncode", [350, 0], {"clip": ["loader", 0], "text": "a (red:1.3 fox"}),
-        output=("PreviewAny", [3000, 0], {"source": ["stock", 0]}),
-    )
     try:
+        page.build(
+            loader=("TriptychLoadCLIP", [0, 0], {"clip_name": "whole_l.safetensors"}),
+            stock=("CLIPTextEncode", [350, 0], {"clip": ["loader", 0], "text": "a (red:1.3 fox"}),
+            output=("PreviewAny", [3000, 0], {"source": ["stock", 0]}),
+        )
         page.run()
         page.shows("stock", LOST)
         page.set("loader", "clip_name", "junk.safetensors")

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+_WITH_GC = "--js-flags=--expose-gc"
 _LOOPBACK_ONLY = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 # Without a GPU, drawing is most of the tests' time.
 _LESS_DRAWING = {"Comfy.Minimap.Visible": False, "Comfy.Graph.CanvasInfo": False}
@@ -16,6 +17,18 @@ window.everyNode = (graph) => graph.nodes.flatMap((n) => [n, ...(n.subgraph ? ev
 window.titled = (title) => everyNode(app.rootGraph).findLast((node) => node.title === title);
 window.panelOf = (title) => titled(title)?.widgets?.find((widget) => widget.name === "triptych_report")?.element;
 """
+# Chromium holds a promise that it is asked to await only weakly. If garbage is collected just after the promise
+# settles, as Vue's updates can cause, the answer is lost. So a promise leaves its outcome on the page instead.
+_START = """([script, argument]) => {
+  const evaluated = window.eval(script);
+  const result = typeof evaluated === "function" ? evaluated(argument) : evaluated;
+  if (!(result instanceof Promise)) return { value: result };
+  window.outcome = null;
+  result.then(
+    (value) => { window.outcome = { value } },
+    (error) => { window.outcome = { error: String(error?.stack ?? error) } },
+  );
+}"""
 _BUILD = """async (nodes) => {
   await app.extensionManager.command.execute("Comfy.NewBlankWorkflow");
   for (const [title, [type, pos, values]] of Object.entries(nodes)) {
@@ -49,7 +62,12 @@ class Page:
         browser_page.on("pageerror", lambda error: self.script_errors.append(error.stack or ""))
 
     def ask(self, script, argument=None):
-        return self.browser.evaluate(script, argument)
+        """The value of an expression, or what a function returns for the argument. A promise is waited for."""
+        outcome = self.browser.evaluate(_START, [script, argument])
+        if outcome is None:
+            outcome = self.browser.wait_for_function("window.outcome", polling=10).json_value()
+        assert "error" not in outcome, outcome["error"]
+        return outcome["value"]
 
     def setting(self, name, value):
         self.ask("([name, value]) => app.extensionManager.setting.set(name, value)", [name, value])
@@ -132,7 +150,7 @@ def opened(server):
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=[*_QUIET, *_LOOPBACK_ONLY])
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=[*_QUIET, *_LOOPBACK_ONLY, _WITH_GC])
         page = browser.new_page(viewport={"width": 1500, "height": 900}, reduced_motion="reduce")
         page.set_default_timeout(60_000)
         page.add_init_script(_HELPERS)
