@@ -21,7 +21,9 @@ PACKAGE = "comfyui-workflow-templates-json"
 _PAGE_NODES = {"Note", "MarkdownNote", "Reroute", "PrimitiveNode"}
 _TO_GRAPH = """async (workflow) => {
   await app.loadGraphData(workflow, true, false, "template", {showMissingNodesDialog: false, skipAssetScans: true});
-  return (await app.graphToPrompt()).output;
+  const { output } = await app.graphToPrompt();
+  await new Promise((resolve) => setTimeout(resolve)); // Chromium can lose an answer given amid Vue's updates
+  return output;
 }"""
 
 
