@@ -142,6 +142,11 @@ def exact_arithmetic(device: torch.device) -> Iterator[None]:
         yield
 
 
+def copy_to(device: torch.device, values: torch.Tensor) -> torch.Tensor:
+    """The values on the device. Only CUDA is not waited for: MPS would read them later, when they may be gone."""
+    return values.to(device, non_blocking=device.type in ("cuda", "meta"))  # meta stands in for CUDA in benchmarks
+
+
 def release_freed_memory() -> None:
     """Give freed memory back to the system. glibc keeps it otherwise, hundreds of MiB after a long prompt."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..model_management import copy_to
 from ..weights.quant.format import Tile
 
 LANES = 3
@@ -122,7 +123,7 @@ class StreamedFeed(Feed):
         return [_placed(lane.on_device, start, raw) for raw, start in zip(raws, starts, strict=True)]
 
     def send_once(self, values: torch.Tensor) -> torch.Tensor:
-        return values.to(self.device, non_blocking=True)
+        return copy_to(self.device, values)
 
     def close(self) -> None:
         self._computing.synchronize()

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import triptych
@@ -17,6 +18,7 @@ from triptych import TriptychError
 from triptych.engine.linear import Weights
 from triptych.model_management import CPU, Numerics
 from triptych.weights.bundle import open_bundles
+from triptych.weights.quant import look_up, rotated
 from triptych.weights.quant.format import Scratch
 from triptych.weights.weight_set import WeightSet
 
@@ -59,6 +61,32 @@ def test_any_tile_and_any_rows(tmp_path, format):
         assert_close(weight.floats(weight.gather(files, ids), Scratch(CPU)), expected[ids], 1e-6)
     assert_close(decoded(bundle, weight.rearranged(transposed=True)), expected.T, 1e-6)
     assert_close(decoded(bundle, weight.rearranged(order=range(100, 200))), expected[100:200], 1e-6)
+
+
+class CopiesTooLate(TorchFunctionMode):
+    """MPS, which makes a copy that is not waited for when its source may be gone (pytorch/pytorch#189690)."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **kwargs or {})
+        return torch.zeros_like(out) if (kwargs or {}).get("non_blocking") else out
+
+
+@pytest.fixture
+def no_tables_yet():
+    makers = (look_up.table_of, look_up.codes_of_each_byte, rotated._hadamard)
+    for make in makers:
+        make.cache_clear()
+    yield
+    for make in makers:
+        make.cache_clear()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_device_whose_copies_must_be_waited_for(tmp_path, format, no_tables_yet):
+    tensors, expected = quantise("layer", randn(128, 192), format)
+    (bundle,) = open_bundles(saved(tmp_path, tensors))
+    with CopiesTooLate():
+        assert_close(decoded(bundle, bundle.weight("layer.weight")), expected, 1e-6)
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "nvfp4 awq", "mxfp8"])

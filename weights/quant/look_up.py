@@ -7,6 +7,7 @@ from math import gcd
 
 import torch
 
+from ...model_management import copy_to
 from .format import Scratch
 
 
@@ -14,14 +15,14 @@ from .format import Scratch
 def codes_of_each_byte(device: torch.device, shifts: tuple[int, ...]) -> torch.Tensor:
     """[256, codes]: the equally wide fields of each byte, in the order of these shifts."""
     codes = torch.arange(256)[:, None] >> torch.tensor(shifts)
-    return (codes & (1 << 8 // len(shifts)) - 1).to(device, non_blocking=True)
+    return copy_to(device, codes & (1 << 8 // len(shifts)) - 1)
 
 
 @cache
 def table_of(levels: tuple[float, ...], shifts: tuple[int, ...], device: torch.device) -> torch.Tensor:
     """The table for `look_up` of a format whose levels are fixed."""
     table = torch.tensor(levels, dtype=torch.float32)[codes_of_each_byte(torch.device("cpu"), shifts)]
-    return table.to(device, non_blocking=True)
+    return copy_to(device, table)
 
 
 def look_up(codes: torch.Tensor, table: torch.Tensor, out: torch.Tensor, scratch: Scratch) -> torch.Tensor:

@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 
+from ...model_management import copy_to
 from .format import Format, Layer, RowScale, Scratch, Tile
 from .look_up import in_float32
 
@@ -26,7 +27,7 @@ def _hadamard(size: int, device: torch.device) -> torch.Tensor:
     matrix = four
     while len(matrix) < size:
         matrix = torch.kron(matrix, four)
-    return (matrix / size**0.5).to(device, non_blocking=True)
+    return copy_to(device, matrix / size**0.5)
 
 
 @dataclass(frozen=True)
