@@ -2,8 +2,8 @@
 
 `torch.mm` is MKL's, which leaves AVX-512 unused on AMD's processors and repacks the tile. oneDNN, which torch also
 ships, does neither. On Intel's processors, with AVX2 alone, or on a short tile, oneDNN gains nothing or is the slower
-of the two. For a single row, as in generation, MKL is five times as slow on any of AMD's.
-docs/benchmarks-library.md has figures.
+of the two. For a single row, as in generation, MKL was five times as slow on an AMD EPYC.
+docs/benchmarks-library.md has figures for longer inputs.
 """
 
 import platform

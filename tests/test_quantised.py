@@ -3,6 +3,7 @@
 import copy
 import json
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from support.quantised import FORMATS, note, quantise, quantise_blocks
 from support.tiny import reference
 from triptych import TriptychError
 from triptych.engine.linear import Weights
-from triptych.model_management import CPU, Numerics
+from triptych.model_management import CPU, Numerics, copy_to
 from triptych.weights.bundle import open_bundles
 from triptych.weights.quant import look_up, rotated
 from triptych.weights.quant.format import Scratch
@@ -87,6 +88,12 @@ def test_a_device_whose_copies_must_be_waited_for(tmp_path, format, no_tables_ye
     (bundle,) = open_bundles(saved(tmp_path, tensors))
     with CopiesTooLate():
         assert_close(decoded(bundle, bundle.weight("layer.weight")), expected, 1e-6)
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps", "xpu", "privateuseone"])
+def test_only_a_copy_to_cuda_is_not_waited_for(kind):
+    copy_to(torch.device(kind), values := mock.Mock())
+    values.to.assert_called_once_with(torch.device(kind), non_blocking=kind == "cuda")
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "nvfp4 awq", "mxfp8"])
