@@ -195,5 +195,6 @@ class JointPass:
             return []
         for follower, answer in zip(joining, answers, strict=True):
             seconds = self._go_on(follower, answer)
-            follower.progress.seconds += seconds if is_own else 0
+            if is_own:
+                follower.progress.add_step(seconds)
         return [own_answer] if is_own else []

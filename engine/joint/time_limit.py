@@ -60,9 +60,15 @@ def history_of(model: object) -> History:
 class Progress:
     """Of one queued pass, while it has been in step with the running one."""
 
-    seconds: float = 0.0
+    seconds: float = 0.0  # without its longest step
+    longest_step: float = 0.0
     elements: int = 0
     rows: int = 0  # of its latest product
+
+    def add_step(self, seconds: float) -> None:
+        """The longest is left out of the pace. It may hold a pause, such as a garbage collection or a kernel's load."""
+        self.seconds += min(seconds, self.longest_step)
+        self.longest_step = max(seconds, self.longest_step)
 
 
 class TimeLimit:
@@ -92,7 +98,7 @@ class TimeLimit:
         self._fixed = median(self._history.fixed_rows[own_rows <= _STEP_ROWS] or [_ALL_FIXED])
         per_row = seconds / (self._fixed + own_rows + sum(other.rows for other in others))
         for other in others:
-            other.seconds += per_row * other.rows
+            other.add_step(per_row * other.rows)
             other.elements += elements
             self.add_delay(per_row * other.rows)
         if not self._products:

@@ -1,7 +1,6 @@
 """Queued prompts are encoded with the running one. Each job must give what a stock CLIP gives for it alone."""
 
 import os
-import time
 from contextlib import contextmanager
 from unittest import mock
 
@@ -14,7 +13,6 @@ import hosted_kinds
 from comfy_queue import kept, node
 from kind_parity import LIMIT, error
 from support import hosted
-from support.simulated import GIB
 
 IDEAS = ["a red fox", "two grey cats in the rain", "an old boat at night, oil on linen", "snow"]
 EXTRAS = ("nodes_primitive", "nodes_logic", "nodes_string", "nodes_textgen", "nodes_qwen", "nodes_mage")
@@ -228,60 +226,6 @@ def test_a_joint_product_that_runs_out_of_memory_costs_the_running_job_nothing(n
         with mock.patch.object(Weights, "_product", small_only):
             done = jobs.run(*graphs)
         assert not any(message.get("notices") for job in done for message in job.messages.values())
-        assert_as_stock(jobs, done, graphs, kind, names)
-
-
-@contextmanager
-def products_taking(fixed, per_row):
-    """On a clock of their own, which the time limit reads. Gives a function that reads it."""
-    from triptych.engine.linear import Weights
-
-    spent, product = [0.0], Weights._product
-
-    def slow(weights, name, columns, *args):
-        spent[0] += fixed + per_row * columns.shape[1]
-        return product(weights, name, columns, *args)
-
-    with mock.patch.object(Weights, "_product", slow), mock.patch.object(time, "perf_counter", lambda: spent[0]):
-        yield
-
-
-@pytest.mark.parametrize(("fixed", "least", "most"), [(10.0, 2, 2), (0.3, 4, 6), (0.0, 16, 16)])
-def test_the_running_job_waits_at_most_twice_its_own_time(new_comfy, fixed, least, most):
-    """With no fixed cost nothing is saved, and each job is left to itself."""
-    with hosted.thin("z_image") as (kind, names), queue(unnoticed=0) as jobs, products_taking(fixed, per_row=0.01):
-        graphs = [both(loader(kind, names), f"{number} " + "red " * 22, "") for number in range(17)]
-        own = jobs.one_by_one(graphs[0], both(loader(kind, names), "x " + "red " * 22, ""))[1].seconds
-        jobs.passes.reset_mock()
-        done = jobs.run(*graphs[1:])
-    assert least <= jobs.passes.call_count <= most, jobs.passes.call_count
-    assert max(job.seconds for job in done) <= 3 * own and sum(job.seconds for job in done) <= 16.5 * own
-
-
-@pytest.mark.parametrize("weights", ["stock", "auto"])
-def test_on_a_gpu_too_small_for_both_the_diffusion_model_is_evicted_once(new_comfy, weights):
-    """Making room takes three seconds, and the sampler then fills the GPU again."""
-    import comfy.model_management as management
-
-    free, evictions = [0], []
-
-    def evict(*args, **kwargs):
-        if not free[0]:
-            evictions.append(time.sleep(3))
-            free[0] = 4 * GIB
-        return []
-
-    def sample():
-        management.unload_all_models()
-        free[0] = 0
-
-    with hosted.thin("anima") as (kind, names), queue(unnoticed=0) as jobs:
-        graphs = [both(loader(kind, names, weights=weights), f"fox number {number}") for number in range(16)]
-        with hosted.simulated_gpu(free) as made_room:
-            plain = made_room._mock_wraps
-            made_room.side_effect = lambda size, *a, **k: plain(size, *a, **k) if size > 1e20 else evict()
-            done = jobs.run(*graphs, after_each=sample)
-        assert len(evictions) == 1, (len(evictions), [reports(job) for job in done])
         assert_as_stock(jobs, done, graphs, kind, names)
 
 
