@@ -255,7 +255,7 @@ def test_other_tabs(either_page):
 def test_a_reload(page):
     build(page, "a (red:1.3 fox")
     page.run()
-    page.browser.wait_for_timeout(1000)  # the page saves its drafts after a pause
+    page.pause(1000)  # the page saves its drafts after a pause
     page.reload()
     page.browser.wait_for_function("app.extensionManager.workflow.activeWorkflow?.activeState?.nodes.length === 4")
     assert {"TriptychLoadClipL", "CLIPTextEncode"} <= cached(page.run())

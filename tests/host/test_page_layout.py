@@ -24,7 +24,7 @@ def test_a_reload_after_a_run_and_during_one(page):
     try:
         page.press_run()
         page.shows("stock", LOST)
-        page.browser.wait_for_timeout(1000)  # the page saves its drafts after a pause
+        page.pause(1000)  # the page saves its drafts after a pause
         page.reload()
         page.shows("stock", LOST)
     finally:
@@ -32,7 +32,7 @@ def test_a_reload_after_a_run_and_during_one(page):
     page.shows("loader", REPORT)
     page.set("stock", "text", THREE)
     page.run()
-    page.browser.wait_for_timeout(1000)
+    page.pause(1000)
     page.reload()
     page.shows("stock", "Load LoRA")
     gate.unlink()
@@ -41,7 +41,7 @@ def test_a_reload_after_a_run_and_during_one(page):
 def test_places_and_sizes(either_page):
     page = either_page
     build(page, THREE)
-    page.browser.wait_for_timeout(500)  # Nodes 2.0 settles on its own sizes first
+    page.pause(500)  # Nodes 2.0 settles on its own sizes first
     box = page.browser.locator("textarea:visible").last
     height, sizes = box.bounding_box()["height"], [page.ask(SAVED_SIZE, title) for title in ("loader", "stock")]
     page.run()
@@ -68,7 +68,7 @@ def test_places_and_sizes(either_page):
         page.browser.mouse.move(x, y)
         page.browser.mouse.down()
         page.browser.mouse.move(x + 40, y + 30, steps=4)
-        page.browser.wait_for_timeout(200)
+        page.pause(200)
         page.browser.mouse.up()
         assert page.ask(SAVED_SIZE, "stock") == pytest.approx([sizes[1][0] + 40, sizes[1][1] + 30], abs=4)
 
@@ -87,7 +87,7 @@ def test_one_line_does_not_make_a_large_node_grow(either_page):
     page = either_page
     build(page, "a fox")
     page.ask("() => { titled('stock').setSize([420, 260]) }")
-    page.browser.wait_for_timeout(500)
+    page.pause(500)
     height = page.ask("titled('stock').size[1]")
     page.run()
     page.shows("stock", "CLIP-L: ")

@@ -69,6 +69,10 @@ class Page:
         assert "error" not in outcome, outcome["error"]
         return outcome["value"]
 
+    def pause(self, milliseconds):
+        """On the page's own timer, so that its shorter timers have fired however busy the machine is."""
+        self.ask("(milliseconds) => new Promise((done) => setTimeout(done, milliseconds))", milliseconds)
+
     def setting(self, name, value):
         self.ask("([name, value]) => app.extensionManager.setting.set(name, value)", [name, value])
 
@@ -103,7 +107,7 @@ class Page:
     def screenshot(self, name):
         """Into TRIPTYCH_SCREENSHOTS, if that is set."""
         if folder := os.environ.get("TRIPTYCH_SCREENSHOTS"):
-            self.browser.wait_for_timeout(500)
+            self.pause(500)
             self.browser.screenshot(path=f"{folder}/{name}.png")
 
     def run(self):
