@@ -11,6 +11,7 @@ import torch
 from ...errors import is_interrupt
 from ...notices import gathering, log
 from ..cache import Entries
+from .threads import Team
 from .time_limit import Progress
 
 _current = threading.local()
@@ -46,6 +47,7 @@ class Follower:
         _current.follower = self
         try:
             self._its_turn.acquire()
+            self._team = Team()
             with ExitStack() as stack:
                 for mode in modes:
                     stack.enter_context(mode)
@@ -68,6 +70,7 @@ class Follower:
             self._its_turn.acquire()
         if self._is_given_up:
             raise _GivenUp
+        self._team.size_for(request.rows)
         answer, self._answer = self._answer, None
         return answer
 
