@@ -51,9 +51,9 @@ def test_converted_encoders(release, name, tokens):
 
 
 @pytest.mark.parametrize("keep_norm", [True, False])
-@pytest.mark.parametrize("name", FILES["sliders"])
-def test_sliders(name, keep_norm):
-    steered = triptych.load(RELEASED / FILES["sliders"][name]).steer(RELEASED / name, 1.5, keep_norm)
+@pytest.mark.parametrize(("release", "name", "encoder"), recorded("files.json", "sliders"))
+def test_sliders(release, name, encoder, keep_norm):
+    steered = triptych.load(RELEASED / encoder).steer(RELEASED / name, 1.5, keep_norm)
     assert_close(
         triptych.combine("raw", steered).encode(FILES["prompt"]).cond, NUMBERS[f"{name} keep_norm={keep_norm}"]
     )

@@ -25,3 +25,12 @@ def test_node(comfy, name, release, old):
     assert not any(added["required"] for added in new["inputs"][count:]), "a saved API workflow would be refused"
     assert new["outputs"][: len(old["outputs"])] == old["outputs"]
     assert new["is_output"] == old["is_output"]
+
+
+@pytest.mark.parametrize(("release", "name", "old"), interface.recorded("interface.json", "settings"))
+def test_setting(new_comfy, name, release, old):
+    """Users' saved settings and their scripts hold these names."""
+    from triptych.host import options
+
+    (toggle,) = (one for one in vars(options).values() if getattr(one, "setting", None) == name)
+    assert {"variable": toggle.variable, "default": toggle.default} == old

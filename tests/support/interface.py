@@ -33,7 +33,7 @@ LATER_CALLS = (
     "Pipeline.for_diffusers",
     "Pipeline.release",
 )
-RELEASES = {"35d81a4": RELEASED, "988d31e": RELEASED / "988d31e"}
+RELEASES = {"35d81a4": RELEASED, "988d31e": RELEASED / "988d31e", "640b061": RELEASED / "640b061"}
 # Lists of files, of devices, and of the installed ComfyUI's types.
 _FROM_THE_MACHINE = ("name", "clip_name", "clip_name2", "clip_name3", "clip_name4", "device", "type")
 
@@ -44,7 +44,7 @@ def released(name, release="35d81a4"):
 
 def recorded(file, section):
     """(release, name, what it recorded under that name), for every release."""
-    entries = [(release, *entry) for release in RELEASES for entry in released(file, release)[section].items()]
+    entries = [(release, *entry) for release in RELEASES for entry in released(file, release).get(section, {}).items()]
     return [pytest.param(*entry, id=f"{entry[0]}-{entry[1]}") for entry in entries]
 
 
