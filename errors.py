@@ -9,7 +9,7 @@ class TriptychError(Exception):
 
 
 class FinalError(TriptychError):
-    """ComfyUI's own loader would fail too, or give a wrong result. So a hosted encoder does not step down for it."""
+    """ComfyUI's own loader would fail too, or give a wrong result. So a hosted encoder has no fallback for it."""
 
 
 class PromptError(FinalError):
@@ -34,6 +34,11 @@ def clip_skip_advice(label: str, block: int, depth: int) -> str:
 def is_interrupt(error: BaseException) -> bool:
     """Whether the user has cancelled the run. Older versions of ComfyUI say so with an ordinary Exception."""
     return isinstance(error, KeyboardInterrupt) or type(error).__name__ == "InterruptProcessingException"
+
+
+def is_final(error: BaseException) -> bool:
+    """Whether the error must end the run, with no fallback tried."""
+    return isinstance(error, FinalError) or is_interrupt(error)
 
 
 def first_few(items: Iterable[str], limit: int = 3) -> str:

@@ -17,7 +17,7 @@ import torch
 import run
 import triptych
 from contestant import into_page_cache
-from triptych.engine import cpu_product
+from triptych.engine import cpu_matmul
 from triptych.engine.cache import Cache
 from triptych.engine.disk_cache import disk_cap, shrink_disk
 from triptych.weights.quant.plain import Plain
@@ -55,7 +55,7 @@ def profiled(encoder, rows):
         return with_a_clock
 
     with (
-        mock.patch.object(cpu_product, "multiply", timed("products", cpu_product.multiply)),
+        mock.patch.object(cpu_matmul, "multiply", timed("products", cpu_matmul.multiply)),
         mock.patch.object(Plain, "decode", timed("widening", Plain.decode)),
     ):
         total = seconds(encoder.hidden_states, ids_of(rows), layer=BLOCKS)

@@ -79,7 +79,7 @@ def said(graph, node):
 
 
 def _is_encoded_with(graph, loader):
-    from triptych.host.graphs import Job
+    from triptych.host.graph import Job
 
     job = Job("", graph, ())
     encoders = [node for node, one in graph.items() if "clip" in one["inputs"] and "Lora" not in one["class_type"]]

@@ -87,9 +87,15 @@ def assemble(recipe: Recipe, outputs: Mapping[str, EncoderOutput], tokens: Mappi
     # The encoders' own outputs were finite, so anything else comes from the prompt.
     if not all(all_finite(tensor) for tensor in (cond, pooled, *extras.values()) if tensor is not None):
         raise PromptError("A weight or strength is so large that the result is infinite. Usual values lie near 1.")
-    if recipe.advised_rows and cond.shape[1] > recipe.advised_rows:
-        notify(
-            f"This prompt gives {cond.shape[1]} tokens in all. Past about {recipe.advised_rows}, users of "
-            f"{recipe.name} report damaged image edges; shorten it if you see them."
-        )
+    notify(*too_long(recipe, cond.shape[1]))
     return cond, pooled, extras
+
+
+def too_long(recipe: Recipe, rows: int) -> list[str]:
+    """Return the notice for a conditioning of this many rows, if it earns one."""
+    if not recipe.advised_rows or rows <= recipe.advised_rows:
+        return []
+    return [
+        f"This prompt gives {rows} tokens in all. Past about {recipe.advised_rows}, users of "
+        f"{recipe.name} report damaged image edges; shorten it if you see them."
+    ]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..configs.recipes import Slot
-from ..encoders.batch import Job, OutputSpec
+from ..encoders.batch import OutputSpec, TokenSequence
 from ..encoders.encoder import Encoder
 from ..errors import TriptychError
 from ..tokenizers.reader import Reader, shared_start
@@ -91,7 +91,7 @@ class BoundEncoder:
             length += 1
         return [row < length for row in range(len(tokens))]
 
-    def job(self, chunk: Pairs) -> Job:
+    def job(self, chunk: Pairs) -> TokenSequence:
         width, tokens = self.encoder.architecture.width, list[int | torch.Tensor]()
         for token, *_ in chunk:
             if isinstance(token, numbers.Integral):
@@ -108,9 +108,9 @@ class BoundEncoder:
         if self.slot.transformers_rules:
             mask = self.unpadded(tokens)
         masked = self.slot.masked and not all(mask)
-        return Job(tuple(tokens), tuple(mask) if masked else None, pooled_row)
+        return TokenSequence(tuple(tokens), tuple(mask) if masked else None, pooled_row)
 
-    def empty(self, length: int) -> Job:
+    def empty(self, length: int) -> TokenSequence:
         """The baseline against which weights act."""
         slot = self.slot
         tokens = [token for token in (slot.start, slot.end if slot.empty_has_end else None) if token is not None]

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,8 +12,8 @@ import torch.nn.functional as F
 
 from ..configs.recipes import Recipe, Slot
 from ..encoders.encoder import Encoder, Source
-from ..engine.joint.queued import Missed
 from ..engine.runtime import Runtime
+from ..engine.stats import CallStats
 from ..errors import NotFiniteError, PromptError, TriptychError, check_choice, clip_skip_advice
 from ..model_management import dtype_name, release_freed_memory
 from ..notices import gathering, notify
@@ -24,7 +24,6 @@ from .for_diffusers import diffusers_arguments
 from .lengths import even_out
 from .prompts import Controls, Tokens, as_tokens, read_prompt
 from .result import Conditioning
-from .shortcuts import Cost
 from .slots import clip_skip_layers, fill_slots, resolve_template
 from .weighting import EncoderOutput, encode_prompts
 
@@ -43,14 +42,14 @@ class Overrides:
     replaced: Mapping[str, Callable[[Sequence[Pairs]], EncoderOutput]] = field(default_factory=dict)
 
 
-def _usage(bound: BoundEncoder, chunks: Sequence[Pairs], stats: Cost) -> str:
+def _usage(bound: BoundEncoder, chunks: Sequence[Pairs], stats: CallStats) -> str:
     pad, end = bound.slot.pad, bound.slot.end
     tokens = sum(not isinstance(pair[0], int) or pair[0] != pad for chunk in chunks for pair in chunk)
     tokens += len(chunks) * (pad == end)
-    cost = f"{stats.seconds:.2f} s" if stats.computed else "cache hit"
+    cost = f"{stats.seconds:.2f} s" if stats.passes else "cache hit"
     return (
         f"{bound.encoder.name}: {tokens} tokens in {len(chunks)} chunk{'s' * (len(chunks) != 1)}, {stats.device}, "
-        f"{bound.encoder.checkpoint.stored_as} weights, {dtype_name(stats.numerics.compute)} products, {cost}"
+        f"{bound.encoder.checkpoint.stored_as} weights, {dtype_name(stats.compute)} products, {cost}"
     )
 
 
@@ -265,11 +264,8 @@ class Pipeline:
         done = {}
         with gathering() as shared:
             for slot in self.recipe.slots:
-                with suppress(Missed):  # so that every encoder's pass is noted
-                    prompts = [tokens.get(slot.key, []) for tokens in batch]
-                    done[slot.key] = self._slot_outputs(slot, prompts, controls, runtime, overrides)
-        if len(done) < len(self.recipe.slots):
-            raise Missed
+                prompts = [tokens.get(slot.key, []) for tokens in batch]
+                done[slot.key] = self._slot_outputs(slot, prompts, controls, runtime, overrides)
         used = [key for key, bound in self.encoders.items() if controls.strengths.get(bound.slot.part, 1.0)]
         for index, tokens in enumerate(batch):
             result: Conditioning | PromptError

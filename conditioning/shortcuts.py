@@ -1,45 +1,33 @@
 """Raw outputs for an encoder's chunks: exact shortcuts first, then the cache, then one pass for the rest."""
 
-import time
 from dataclasses import dataclass, replace
 
 import torch
 
-from ..encoders.batch import Job, Outputs, OutputSpec
+from ..encoders.batch import Outputs, OutputSpec, TokenSequence
 from ..engine.cache import CACHE
 from ..engine.hashing import digest
-from ..engine.joint.queued import Missed, noted_passes
 from ..engine.runtime import Runtime
-from ..model_management import Numerics
+from ..engine.stats import CallStats, measuring
 from .bound import BoundEncoder
-
-
-@dataclass(frozen=True)
-class Cost:
-    """What one call cost."""
-
-    device: torch.device
-    numerics: Numerics
-    computed: int  # sequences; 0 is a cache hit
-    seconds: float
 
 
 @dataclass(frozen=True)
 class _Shortcut:
     """The least that must be computed for a job, and how the job's output is made from that."""
 
-    job: Job  # what is computed or looked up
-    prefix: Job | None = None
+    job: TokenSequence  # what is computed or looked up
+    prefix: TokenSequence | None = None
     zeros: int = 0  # rows to append
     repeats: int = 0  # copies of the last row to append
 
 
-def _shortened(job: Job, rows: int) -> Job:
+def _shortened(job: TokenSequence, rows: int) -> TokenSequence:
     mask = job.mask and job.mask[:rows]
-    return Job(job.tokens[:rows], None if mask is None or all(mask) else mask, job.pool)
+    return TokenSequence(job.tokens[:rows], None if mask is None or all(mask) else mask, job.pool)
 
 
-def _shortcut(bound: BoundEncoder, job: Job, spec: OutputSpec) -> _Shortcut:
+def _shortcut(bound: BoundEncoder, job: TokenSequence, spec: OutputSpec) -> _Shortcut:
     length, mask = len(job.tokens), job.mask
     # Restoring a chunk's norm lets every visible row reach every other, so those must all be there.
     causal = not bound.encoder.steering.normed
@@ -53,11 +41,13 @@ def _shortcut(bound: BoundEncoder, job: Job, spec: OutputSpec) -> _Shortcut:
         return _Shortcut(_shortened(job, 2), repeats=length - 2)
     rows = bound.prefix_rows(job.tokens) if causal and spec.blocks else 0
     if rows and (mask is None or all(mask[:rows])):
-        return _Shortcut(Job(job.tokens[rows:], mask and mask[rows:]), Job(job.tokens[:rows], shared=True))
+        return _Shortcut(
+            TokenSequence(job.tokens[rows:], mask and mask[rows:]), TokenSequence(job.tokens[:rows], shared=True)
+        )
     return _Shortcut(job)
 
 
-def _key(setting: str, *jobs: Job | None) -> str:
+def _key(setting: str, *jobs: TokenSequence | None) -> str:
     return digest(setting, [(job.tokens, job.mask, job.pool, job.shared) for job in jobs if job])
 
 
@@ -74,9 +64,11 @@ def _restored(shortcut: _Shortcut, output: Outputs, prefix: Outputs | None, zero
     return {**output, "hidden": torch.cat([*([prefix["hidden"]] if prefix else []), hidden, tail], -2)}
 
 
-def raw_outputs(bound: BoundEncoder, jobs: list[Job], spec: OutputSpec, runtime: Runtime) -> tuple[list[Outputs], Cost]:
+def raw_outputs(
+    bound: BoundEncoder, jobs: list[TokenSequence], spec: OutputSpec, runtime: Runtime
+) -> tuple[list[Outputs], CallStats]:
     """Each job's `hidden` is the caller's to edit."""
-    began, encoder = time.perf_counter(), bound.encoder
+    encoder = bound.encoder
     encoder.checkpoint.verify()
     device, numerics = encoder.resolve(runtime, bound.slot.storage)
     patches = runtime.patches.get(bound.slot.key, encoder.loras or None)
@@ -89,30 +81,26 @@ def raw_outputs(bound: BoundEncoder, jobs: list[Job], spec: OutputSpec, runtime:
         (_key(setting, shortcut.prefix) if shortcut.prefix else None, _key(setting, shortcut.prefix, shortcut.job))
         for shortcut in shortcuts
     ]
-    wanted: dict[str, Job] = {}
-    used = device
+    wanted: dict[str, TokenSequence] = {}
 
     def compute(known: dict[str, Outputs]) -> tuple[dict[str, Outputs], bool]:
-        nonlocal used
         for shortcut, (prefix_key, key) in zip(shortcuts, keys, strict=True):
-            past: torch.Tensor | Job | None = None
+            past: torch.Tensor | TokenSequence | None = None
             for name, job in ((prefix_key, shortcut.prefix), (key, shortcut.job)):
                 if name is None or job is None:
                     continue
                 if name not in known and name not in wanted:
                     wanted[name] = replace(job, past=past)
                 past = known[name].get("past") if name in known else wanted[name]
-        same_weights = repr((patched, numerics, device)) if cached else None
-        if (noted := noted_passes()) is not None:
-            noted += [encoder.queued_pass(wanted, spec, same_weights, device)] if same_weights else []
-            raise Missed
-        outputs, used = encoder.run(list(wanted.values()), spec, device, numerics, runtime, patches, same_weights)
+        outputs, used = encoder.run(list(wanted.values()), spec, device, numerics, runtime, patches)
         return dict(zip(wanted, outputs, strict=True)), used == device
 
     names = dict.fromkeys(name for pair in keys for name in pair if name)
-    known = CACHE.fetch_all(names, compute) if cached else compute({})[0]
+    with measuring() as stats:
+        stats.device, stats.compute = device, numerics.compute
+        known = CACHE.fetch_all(names, compute) if cached else compute({})[0]
     results = [
         _restored(shortcut, known[key], known[prefix_key] if prefix_key else None, bound.slot.zero_padding)
         for shortcut, (prefix_key, key) in zip(shortcuts, keys, strict=True)
     ]
-    return results, Cost(used, numerics, len(wanted), time.perf_counter() - began)
+    return results, stats

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from ..encoders.batch import Job, Outputs, OutputSpec
+from ..encoders.batch import Outputs, OutputSpec, TokenSequence
 from ..engine.runtime import Runtime
+from ..engine.stats import CallStats
 from .bound import BoundEncoder, Pairs
-from .shortcuts import Cost, raw_outputs
+from .shortcuts import raw_outputs
 
 WEIGHTINGS = ("comfy", "a1111", "a1111_no_norm")
 _MAX_DRIFT = 1.5  # of the factor that restores a mean, from the one that the weights alone would need
@@ -28,7 +29,7 @@ class EncoderOutput:
 
 def _jobs(
     bound: BoundEncoder, chunks: Sequence[Pairs], spec: OutputSpec, weighting: str
-) -> list[tuple[Job, Job | None]]:
+) -> list[tuple[TokenSequence, TokenSequence | None]]:
     """Each chunk's job, and that of its baseline if it needs one."""
     if not chunks:
         return [(bound.empty(bound.slot.chunk or 0 if bound.slot.fill_chunks else 0), None)]
@@ -51,7 +52,10 @@ def _scale(hidden: torch.Tensor, chunk: Pairs, restores_mean: bool) -> bool:
 
 
 def _joined(
-    chunks: Sequence[Pairs], jobs: list[tuple[Job, Job | None]], outputs: dict[Job, Outputs], weighting: str
+    chunks: Sequence[Pairs],
+    jobs: list[tuple[TokenSequence, TokenSequence | None]],
+    outputs: dict[TokenSequence, Outputs],
+    weighting: str,
 ) -> EncoderOutput:
     first = outputs[jobs[0][0]]
     pooled = first["pooled"][None].clone() if "pooled" in first else None
@@ -75,7 +79,7 @@ def _joined(
 
 def encode_prompts(
     bound: BoundEncoder, prompts: Sequence[Sequence[Pairs]], spec: OutputSpec, weighting: str, runtime: Runtime
-) -> tuple[list[EncoderOutput], Cost]:
+) -> tuple[list[EncoderOutput], CallStats]:
     """All chunks of all these prompts, with their baselines, share one pass over the weights."""
     if not bound.slot.applies_weights:
         prompts = [[[(pair[0], 1.0) for pair in chunk] for chunk in chunks] for chunks in prompts]

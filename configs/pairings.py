@@ -2,49 +2,7 @@
 
 from dataclasses import dataclass
 
-PROJECTION, MUSIC = "LTX-2's text projection", "MiniMax Music's encoder"
-# By ComfyUI's name for the model. The usual file is the one that the official templates name.
-_ENCODERS = {
-    "CLIP_L": ("CLIP-L", "clip_l"),
-    "CLIP_H": ("CLIP-H", "clip_h"),
-    "CLIP_G": ("CLIP-G", "clip_g"),
-    "JINA_CLIP_2": ("Jina CLIP v2", "jina_clip_v2_bf16"),
-    "T5_XXL": ("T5-XXL", "t5xxl_fp16"),
-    "T5_XXL_OLD": ("the first T5-XXL", "oldt5_xxl_fp8_e4m3fn_scaled"),
-    "T5_XL": ("Pile-T5-XL", ""),
-    "T5_BASE": ("T5-Base", "t5-base"),
-    "UMT5_XXL": ("UMT5-XXL", "umt5_xxl_fp8_e4m3fn_scaled"),
-    "UMT5_BASE": ("UMT5-Base", ""),
-    "BYT5_SMALL_GLYPH": ("ByT5", "byt5_small_glyphxl_fp16"),
-    "T5_GEMMA": ("T5Gemma", "t5gemma_b_b_ul2"),
-    "LLAMA3_8": ("Llama 3 8B", "llama_3.1_8b_instruct_fp8_scaled"),
-    "MISTRAL3_24B": ("Mistral Small 3", "mistral_3_small_flux2_bf16"),
-    "MISTRAL3_24B_PRUNED_FLUX2": ("Mistral Small 3", "mistral_3_small_flux2_bf16"),
-    "MINISTRAL_3_3B": ("Ministral 3B", "ministral-3-3b"),
-    "GPT_OSS_20B": ("GPT-OSS 20B", "gpt_oss_20b_nvfp4"),
-    "GEMMA_2_2B": ("Gemma 2 2B", "gemma_2_2b_fp16"),
-    "GEMMA_3_4B": ("Gemma 3 4B", "gemma_3_4b_it_bf16"),
-    "GEMMA_3_4B_VISION": ("Gemma 3 4B", "gemma_3_4b_it_bf16"),
-    "GEMMA_3_12B": ("Gemma 3 12B", "gemma_3_12B_it_fp4_mixed"),
-    "GEMMA_4_E2B": ("Gemma 4 E2B", "gemma4_e2b_it_int8_convrot"),
-    "GEMMA_4_E4B": ("Gemma 4 E4B", "gemma4_e4b_it_fp8_scaled"),
-    "GEMMA_4_12B": ("Gemma 4 12B", "gemma4-12b-with-proj-ltx-2.5-comfy-int8-convrot"),
-    "GEMMA_4_31B": ("Gemma 4 31B", ""),
-    "QWEN25_3B": ("Qwen2.5-VL-3B", "qwen_2.5_vl_fp16"),
-    "QWEN25_7B": ("Qwen2.5-VL-7B", "qwen_2.5_vl_7b_fp8_scaled"),
-    "QWEN3_06B": ("Qwen3-0.6B", "qwen_3_06b_base"),
-    "QWEN3_2B": ("Qwen3-1.7B", "ovis_2.5"),
-    "QWEN3_4B": ("Qwen3-4B", "qwen_3_4b"),
-    "QWEN3_8B": ("Qwen3-8B", "qwen_3_8b_fp8mixed"),
-    "QWEN3VL_4B": ("Qwen3-VL-4B", "qwen3vl_4b_fp8_scaled"),
-    "QWEN3VL_8B": ("Qwen3-VL-8B", "qwen3vl_8b_fp8_scaled"),
-    "QWEN3VL_32B": ("Qwen3-VL-32B", "qwen3vl_32b_minimax_h3_nvfp4_awq"),
-    **{f"QWEN35_{size.replace('.', '')}": (f"Qwen3.5-{size}", "") for size in ("0.8B", "2B", "4B", "9B", "27B")},
-    "MUSIC": (MUSIC, "minimax_music3_text_encoder_pruned_int8_convrot"),
-    "PROJECTION": (PROJECTION, ""),
-}
-TITLES = {name: title for name, (title, _) in _ENCODERS.items()}
-_USUAL_FILES = dict(_ENCODERS.values())
+from .known_models import TITLES, USUAL_FILES
 
 
 @dataclass(frozen=True)
@@ -67,8 +25,8 @@ class Pairing:
         return len(set(encoders)) == len(encoders) > 0 and needed <= set(encoders) <= set(self.encoders)
 
     def usual_file(self, encoder: str) -> str | None:
-        stem = dict(zip(self.encoders, self.files, strict=False)).get(encoder) or _USUAL_FILES[encoder]
-        return f"{stem}.safetensors" if stem else None
+        stem = dict(zip(self.encoders, self.files, strict=False)).get(encoder)
+        return f"{stem}.safetensors" if stem else USUAL_FILES.get(encoder)
 
 
 def _row(

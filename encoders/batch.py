@@ -9,19 +9,19 @@ Outputs = dict[str, torch.Tensor]  # hidden, pooled, and past for a shared prefi
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class TokenSequence:
     tokens: tuple[int | torch.Tensor, ...]  # a tensor stands in for a token's embedding
     mask: tuple[bool, ...] | None = None  # which rows others may attend to; None is all
     pool: int = 0  # the row of the pooled vector
     shared: bool = False  # a prefix, whose keys and values are returned as `past`
-    past: "torch.Tensor | Job | None" = None  # a prefix's [blocks, 2, key heads, rows, head size], or its job
+    past: "torch.Tensor | TokenSequence | None" = None  # a prefix's [blocks, 2, key heads, rows, head size], or its job
 
     @property
     def offset(self) -> int:
         """The position of the first token."""
         if self.past is None:
             return 0
-        return len(self.past.tokens) if isinstance(self.past, Job) else self.past.shape[3]
+        return len(self.past.tokens) if isinstance(self.past, TokenSequence) else self.past.shape[3]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class OutputSpec:
 
 
 class Batch:
-    def __init__(self, jobs: list[Job], device: torch.device) -> None:
+    def __init__(self, jobs: list[TokenSequence], device: torch.device) -> None:
         self.jobs = jobs
         self.spans = [slice(*span) for span in pairwise(accumulate((len(job.tokens) for job in jobs), initial=0))]
         self.masks = [None if job.mask is None else torch.tensor(job.mask, device=device) for job in jobs]

@@ -11,12 +11,9 @@ import torch
 
 from ..configs.known_models import model_name
 from ..configs.recipes import PART_CHOICES
-from ..engine.joint.queued import QueuedPass
 from ..engine.linear import Patches, Weights
-from ..engine.placement import matrix_elements
 from ..engine.runner import Runner
 from ..engine.runtime import Runtime
-from ..engine.values import own_copy
 from ..errors import TriptychError, check_choice, missing_package
 from ..model_management import PRECISIONS, Numerics, negotiate, pick_device
 from ..notices import notify
@@ -26,7 +23,7 @@ from ..tokenizers.syntax import check_prompt
 from ..tokenizers.vocabulary import Vocabulary
 from ..weights import hub
 from .architecture import Architecture
-from .batch import Job, Outputs, OutputSpec
+from .batch import Outputs, OutputSpec, TokenSequence
 from .checkpoint import Checkpoint
 from .export import saving
 from .forward import forward
@@ -88,7 +85,7 @@ class Encoder:
                 f"found {list(ids.shape)} and {list(seen.shape)}."
             )
         rows = zip(ids.long().tolist(), seen.bool().tolist(), strict=True)
-        jobs = [Job(tuple(row), None if all(visible) else tuple(visible)) for row, visible in rows]
+        jobs = [TokenSequence(tuple(row), None if all(visible) else tuple(visible)) for row, visible in rows]
         blocks = depth if layer is None else layer % (depth + 1)
         spec = OutputSpec(
             blocks, norm=layer is None or (blocks == depth and self.architecture.family.last_state_is_normed)
@@ -153,7 +150,7 @@ class Encoder:
         dtypes = (self.checkpoint.dtype, storage_rule, runtime.base_dtype, runtime.uncastable(device))
         return device, negotiate(self.precision, *dtypes)
 
-    def _check(self, job: Job) -> None:
+    def _check(self, job: TokenSequence) -> None:
         architecture = self.architecture
         limit = architecture.positions or MAX_ROWS
         if not 0 < len(job.tokens) <= limit:
@@ -164,13 +161,12 @@ class Encoder:
 
     def run(
         self,
-        jobs: list[Job],
+        jobs: list[TokenSequence],
         spec: OutputSpec,
         device: torch.device,
         numerics: Numerics,
         runtime: Runtime,
         patches: Patches | None = None,
-        setting: str | None = None,
     ) -> tuple[list[Outputs], torch.device]:
         """One pass over the weights. The outputs are on the CPU; the device is the one that made them.
 
@@ -185,20 +181,7 @@ class Encoder:
             return forward(self.architecture, weights, jobs, spec, self.steering, runtime.tick)
 
         rows = sum(len(job.tokens) for job in jobs)
-        return self.runner.run(one_pass, device, numerics, runtime, rows, patches, bool(self.steering), setting)
-
-    def queued_pass(self, jobs: dict[str, Job], spec: OutputSpec, setting: str, device: torch.device) -> QueuedPass:
-        """What `run` would do for these jobs, by their keys, as a pass that can go along with another."""
-        for job in jobs.values():
-            self._check(job)
-
-        def run(weights: Weights) -> dict[str, Outputs]:
-            outputs = forward(self.architecture, weights, list(jobs.values()), spec, self.steering, Runtime().tick)
-            self.runner.check_finite(weights.watched, outputs, altered=False)
-            return dict(zip(jobs, own_copy(outputs), strict=True))
-
-        rows, elements = sum(len(job.tokens) for job in jobs.values()), matrix_elements(self.runner.source)
-        return QueuedPass(self.runner, setting, frozenset(jobs), run, rows, elements, device)
+        return self.runner.run(one_pass, device, numerics, runtime, rows, patches, bool(self.steering))
 
 
 def locate(source: Source, subfolder: str | None = None, part: str | None = None) -> Path:

@@ -7,7 +7,7 @@ import torch
 
 from ..engine.linear import Weights
 from .architecture import Architecture
-from .batch import Batch, Job, Outputs, OutputSpec
+from .batch import Batch, Outputs, OutputSpec, TokenSequence
 from .models.layers import Model
 
 
@@ -33,7 +33,7 @@ def _hidden(model: Model, states: list[torch.Tensor]) -> torch.Tensor:
 def forward(
     architecture: Architecture,
     weights: Weights,
-    jobs: list[Job],
+    jobs: list[TokenSequence],
     spec: OutputSpec,
     steering: BlockHook,
     tick: Callable[[int, int], None],

@@ -1,4 +1,4 @@
-"""All that is kept between calls, in RAM and on disk. Each part has a cap, and evicts the least recently used."""
+"""The cache owns all that is kept between calls, in RAM and on disk. Each of its parts has a cap."""
 
 import struct
 import time
@@ -8,14 +8,14 @@ from contextvars import ContextVar
 from typing import Any
 
 from .disk_cache import DiskCache, cap_from, folder
-from .shelf import Shelf
-from .tally import note_hit
+from .lru import LRU
+from .stats import count_hit
 from .values import from_bytes, is_storable, own_copy, tensors_in, to_bytes
 
 Entries = dict[str, Any]
-ROWS_CAP = 512 << 20
-PROMISED_CAP = 1 << 30
-_promised_to: ContextVar[str | None] = ContextVar("triptych_promised_to", default=None)
+PREFIX_CAP = 512 << 20
+PREFETCH_CAP = 1 << 30
+_prefetching_for: ContextVar[str | None] = ContextVar("triptych_prefetching_for", default=None)
 _SECONDS = struct.Struct("<d")  # an entry on disk starts with how long it took to compute
 
 
@@ -24,51 +24,55 @@ def ram_cap() -> int:
 
 
 class Cache:
-    """It takes what values.py describes, and keeps each value with the seconds that it took."""
+    """Stores results (see values.py) by key, each with the seconds that it took to compute."""
 
     def __init__(self) -> None:
-        self._results = Shelf(ram_cap)
-        self.rows = Shelf(lambda: ROWS_CAP)  # recent prompts' keys and values, which never go to disk
-        self._promised = Shelf(lambda: PROMISED_CAP)  # results for queued jobs, each with its job
+        self._results = LRU(ram_cap)
+        self.prefixes = LRU(lambda: PREFIX_CAP)  # the KV caches of recent prompts, which never go to disk
+        self._prefetched = LRU(lambda: PREFETCH_CAP)  # results that wait for a queued job, each with that job's id
         self._disk = DiskCache()
 
     def forget(self) -> None:
         """Empty all that is kept in RAM."""
         self._results.clear()
-        self.rows.clear()
-        self._promised.clear()
+        self.prefixes.clear()
+        self._prefetched.clear()
 
     @contextmanager
-    def promising(self, job: str) -> Iterator[None]:
-        """What is put inside stays in RAM, whatever the other caps are, until `keep_promises` leaves out this job."""
-        token = _promised_to.set(job)
+    def prefetching(self, job: str) -> Iterator[None]:
+        """Keep what is computed inside the block until this job uses it, even if the cache is turned off."""
+        token = _prefetching_for.set(job)
         try:
             yield
         finally:
-            _promised_to.reset(token)
+            _prefetching_for.reset(token)
 
-    def keep_promises(self, jobs: Collection[str]) -> None:
-        """Let go of what was kept for any other job."""
-        for key, (job, _) in self._promised.items():
-            if job not in jobs:
-                self._promised.remove(key)
+    def drop_prefetched(self, unless_for: Collection[str]) -> None:
+        """Free the results that wait for any job but these."""
+        for key, (job, _) in self._prefetched.items():
+            if job not in unless_for:
+                self._prefetched.remove(key)
 
     @property
-    def has_room_for_promises(self) -> bool:
-        return self._promised.size < PROMISED_CAP // 2
+    def has_room_to_prefetch(self) -> bool:
+        return self._prefetched.size < PREFETCH_CAP // 2
 
     def _remember(self, key: str, value: Any, seconds: float) -> None:
-        """The value becomes the cache's own."""
-        size, job = sum(tensor.nbytes for tensor in tensors_in(value)) or 1, _promised_to.get()
-        self._results.put(key, (value, seconds), size)
-        if job is not None and self._promised.size + size <= PROMISED_CAP:  # earlier jobs come first
-            self._promised.put(key, (job, value), size)
+        """Keep the value itself in RAM, not a copy."""
+        size = sum(tensor.nbytes for tensor in tensors_in(value)) or 1
+        if (job := _prefetching_for.get()) is None:
+            self._results.put(key, (value, seconds), size)
+        else:
+            self._prefetched.put(key, (job, (value, seconds)), size)
 
     def get(self, key: str) -> Any:
-        """A copy, which the caller may edit, or None."""
+        """Return a copy, which the caller may edit, or None."""
         value, seconds = self._results.get(key) or (None, 0.0)
-        if (promised := self._promised.get(key)) is not None:
-            value, seconds = promised[1], 0.0  # it was computed for this very use
+        if (prefetched := self._prefetched.get(key)) is not None:
+            value = prefetched[1][0]  # it was computed for this very use, so it saves no time
+            if _prefetching_for.get() is None:
+                self._prefetched.remove(key)
+                self._remember(key, *prefetched[1])
         if (place := folder()) is not None:
             if value is None and (payload := self._disk.read(place, key)) is not None:
                 value, (seconds,) = from_bytes(payload[_SECONDS.size :]), _SECONDS.unpack_from(payload)
@@ -76,7 +80,7 @@ class Cache:
             if value is not None:
                 self._disk.mark_as_used(place, key)
         if value is not None:
-            note_hit(key, seconds)
+            count_hit(key, seconds)
         return own_copy(value)
 
     def put(self, entries: Mapping[str, Any], seconds: float = 0.0) -> None:
@@ -89,7 +93,7 @@ class Cache:
             self._disk.write(place, {key: _SECONDS.pack(each) + to_bytes(value) for key, value in entries.items()})
 
     def fetch_all(self, keys: Collection[str], compute: Callable[[Entries], tuple[Entries, bool]]) -> Entries:
-        """The value of each key. `compute` gets the known ones, and gives the rest and whether they may be kept."""
+        """Return every key's value. `compute` gets the known ones, and returns the rest and whether to cache them."""
         known = {key: value for key in keys if (value := self.get(key)) is not None}
         if known.keys() >= set(keys):
             return known
@@ -99,10 +103,8 @@ class Cache:
             self.put(fresh, time.perf_counter() - began)
         return known | fresh
 
-    def fetch(self, key: str | None, compute: Callable[[], tuple[Any, bool]]) -> Any:
-        """`fetch_all` for one value. With no key it is computed, and not kept."""
-        if key is None:
-            return compute()[0]
+    def fetch(self, key: str, compute: Callable[[], tuple[Any, bool]]) -> Any:
+        """Return one key's value, as `fetch_all` does."""
 
         def compute_one(known: Entries) -> tuple[Entries, bool]:
             value, may_keep = compute()

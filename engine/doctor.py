@@ -66,8 +66,8 @@ def _description(device: torch.device, memory: Memory) -> str:
 def _self_check(device: torch.device, memory: Memory) -> str:
     """Every check, with those that encodes in this process have already run."""
     for compute in (torch.float32, torch.bfloat16):
-        if selfcheck.product_fault(device, compute, memory.may_pin()):
-            selfcheck.product_fault(device, compute, pinned=False)
+        if selfcheck.matmul_fault(device, compute, memory.may_pin()):
+            selfcheck.matmul_fault(device, compute, pinned=False)
     if selfcheck.attention_fault(device, fused=True):
         selfcheck.attention_fault(device, fused=False)
     for weight in probes.sample_weights():

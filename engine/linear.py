@@ -1,24 +1,24 @@
 """The one place where a weight is fetched, decoded, patched and cast, and the layers built on that."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from math import prod
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import torch
 
+from ..errors import PromptError
 from ..model_management import CPU, FP8, Numerics, cast, rounds
 from ..weights.mapping import Files
 from ..weights.quant.format import Scratch, Tile
 from ..weights.quant.ggml import Ggml
 from ..weights.weight import Weight
 from ..weights.weight_set import WeightSet
-from . import cpu_product
+from . import cpu_matmul
 from .read_ahead import ReadAhead
 from .transfer import Feed
 from .values import Total, total_to_keep
 
-Result = TypeVar("Result")
 DEVICE_TILE = 1 << 24  # elements
 _WRITE_TO_OUT = ("cuda", "xpu", "meta")  # the meta device stands in for those where kernels are counted
 _UNPACKED_TILE, _TABLE_TILE = 1 << 23, 1 << 21  # elements
@@ -56,7 +56,6 @@ class Weights:
         self._scratch = Scratch(self.device)
         self._host_scratch = self._scratch if self.device == CPU else Scratch(CPU)
         self.watched: dict[str, Total] = {}
-        self.kept: dict[object, torch.Tensor] = {}  # the callers' own, such as norms while text is generated
 
     def watch(self, stage: str, total: torch.Tensor) -> None:
         """Give the runner a number that is finite if this stage is."""
@@ -97,7 +96,7 @@ class Weights:
         """The tiles of the weight or of some of its rows, on the device, sized for a product with this many rows."""
         format, is_whole = weight.format, weight is self._weights[name]
         if self.device == CPU:
-            elements = cpu_product.tile_elements(rows, weight.row_count, weight.row_length)
+            elements = cpu_matmul.tile_elements(rows, weight.row_count, weight.row_length)
             if isinstance(format, Ggml):
                 return self._unpacked_tiles(name, weight, format, elements)
         else:
@@ -142,7 +141,10 @@ class Weights:
         if not ids.numel():
             return torch.empty(*ids.shape, weight.row_length, dtype=torch.float32, device=self.device)
         if ids.min() < 0 or ids.max() >= weight.row_count:
-            raise IndexError(f"{name} has {weight.row_count} rows, and was asked for {ids.min()} to {ids.max()}")
+            raise PromptError(
+                f"The prompt has tokens {ids.min()} to {ids.max()}, but {name} has only {weight.row_count} rows. "
+                "Use the vocabulary that belongs to this model, or shorten the prompt."
+            )
         if self._patched(name):
             table = self._whole(name, weight.tiles(self._files, _TABLE_TILE), self._host_scratch)
             return table[ids].to(self.device)
@@ -155,12 +157,12 @@ class Weights:
     def _multiply(self, matrix: torch.Tensor, columns: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         """Fill the float32 `out`, whatever the operands are. Apple's GPUs write nothing to an `out=` with an offset."""
         if matrix.dtype == out.dtype and self.device == CPU:
-            return cpu_product.multiply(matrix, columns, out)
+            return cpu_matmul.multiply(matrix, columns, out)
         if matrix.dtype == out.dtype and self.device.type in _WRITE_TO_OUT:
             return torch.mm(matrix, columns, out=out)
         return out.copy_(torch.mm(matrix, columns))
 
-    def _product(self, name: str, columns: torch.Tensor, some: range | None, patched: bool) -> torch.Tensor:
+    def _matmul_by_tiles(self, name: str, columns: torch.Tensor, some: range | None, patched: bool) -> torch.Tensor:
         """weight @ columns, a tile at a time."""
         weight = self._weights[name] if some is None else self._weights[name].some_rows(some)
         out = torch.empty(weight.row_count, columns.shape[1], dtype=torch.float32, device=self.device)
@@ -170,7 +172,7 @@ class Weights:
             return self._multiply(matrix.to(compute), columns, out)
         for tile in self._tiles(name, weight, columns.shape[1]):
             if not done:
-                weight, columns = weight.for_product(columns, tile)
+                weight, columns = weight.for_matmul(columns, tile)
             multiply = partial(self._multiply, columns=columns, out=out[done : done + len(tile)])
             done += len(tile)
             if plain == compute and not rounds(plain, held):
@@ -190,7 +192,7 @@ class Weights:
         """x @ weight.T, or that of `some` of its rows. The fastest way is weight @ x.T, on whole registers of rows."""
         flat = x.reshape(-1, x.shape[-1])
         rows = len(flat)
-        if rows <= cpu_product.FEW_ROWS or self.device != CPU:
+        if rows <= cpu_matmul.FEW_ROWS or self.device != CPU:
             columns = flat.to(self._numerics.compute).contiguous().T
         elif rows % 8 == 0 and flat.T.is_contiguous():
             columns = flat.T.to(self._numerics.compute)
@@ -198,12 +200,8 @@ class Weights:
             columns = self._scratch.get("columns", self._numerics.compute, flat.shape[1], rows + -rows % 8)
             columns[:, :rows] = flat.T
             columns[:, rows:] = 0
-        out = self._product(name, columns, some, patched)[:, :rows].T
+        out = self._matmul_by_tiles(name, columns, some, patched)[:, :rows].T
         return out.reshape(*x.shape[:-1], out.shape[1])
-
-    def with_whole(self, name: str, rows: int, use: Callable[[Callable[[], torch.Tensor]], Result]) -> Result:
-        """A product of this many rows that is the caller's own. `use` gets a function that fetches the whole weight."""
-        return use(partial(self.tensor, name))
 
     def input_scale(self, name: str) -> torch.Tensor | None:
         """The factors by which the layer's input is multiplied before any LoRA sees it, if it has such."""

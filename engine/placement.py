@@ -14,12 +14,13 @@ from ..notices import notify
 from ..weights.weight_set import WeightSet
 from . import selfcheck
 from .linear import DEVICE_TILE, Patches
-from .selfcheck import Route
+from .selfcheck import CheckedWays
 from .transfer import LANES, Feed, Resident, feed_for
 
 Result = TypeVar("Result")
 _RESERVE = 1 << 30  # left free for the user's other work
 _VOCABULARY = 1 << 16  # rows
+_ATTENTION_SCORES = 128 << 20
 _PATCHING = 3 * 4  # bytes for each element: the weight, the change to it and their sum, in float32
 
 # Handles own their residents, so the last handle of a file takes its weights off the device with it.
@@ -27,7 +28,7 @@ _residents: WeakValueDictionary[tuple[str, torch.device], Resident] = WeakValueD
 
 
 class Memory:
-    """What may be used of a device. A host overrides this."""
+    """Says how much of a device's memory may be used. A host overrides its methods."""
 
     def free(self, device: torch.device) -> int:
         if device.type not in ("cuda", "xpu"):
@@ -38,13 +39,13 @@ class Memory:
         except (RuntimeError, AttributeError):  # a full GPU, an integrated Intel one, or Intel's before torch 2.6
             return 0
 
-    def may_keep(self, size: int, working: int, device: torch.device) -> bool:
-        """Whether holding a model of this size on the device would evict nothing."""
-        return self.free(device) >= size + working + _RESERVE
+    def reserved(self) -> int:
+        """Return the bytes that a pass must leave free, on top of what it needs itself."""
+        return 0
 
     def may_reside(self, size: int, working: int, device: torch.device) -> bool:
-        """The same for our own tiles, of which there is no second copy in RAM."""
-        return self.may_keep(size, working, device)
+        """Return whether weights of this size could stay on the device without evicting anything."""
+        return self.free(device) >= size + working + _RESERVE
 
     def may_pin(self) -> bool:
         return True
@@ -59,38 +60,26 @@ class Memory:
 
 
 def resident_size(source: WeightSet) -> int:
-    """Embedding tables stay in the file. The thirds of a fused matrix count once."""
+    """Return the bytes of the weights that would stay on a device. Embedding tables stay in the file."""
     formats = [weight.format for name, weight in source.weights.items() if name not in source.tables]
     held = [stored for one in formats for stored in (one.stored, *one.scales)]
     return sum({id(stored): stored.size for stored in held}.values())
 
 
 def largest_matrix(source: WeightSet) -> tuple[int, int]:
-    """Of those that every row goes through. One with a row for each token of a vocabulary serves only the last."""
+    """Return the shape of the largest matrix, leaving out embeddings and the LM head."""
     shapes = [(w.row_count, w.row_length) for name, w in source.weights.items() if name not in source.tables]
     return max((shape for shape in shapes if shape[0] < _VOCABULARY), key=prod, default=(0, 0))
 
 
-def matrix_elements(source: WeightSet, prefix: str = "") -> int:
-    """How many weights a pass over this part of the model multiplies by, at most."""
-    shapes = [w.shape for name, w in source.weights.items() if name.startswith(prefix) and name not in source.tables]
-    return sum(prod(shape) for shape in shapes if len(shape) == 2)
-
-
-def working_set(matrix: tuple[int, int], rows: int, patched: bool) -> int:
-    """The bytes that a streamed pass needs on the device, given the shape of the model's largest matrix."""
-    lanes_and_decoding = min(DEVICE_TILE, prod(matrix)) * 4 * (LANES + 2)
-    activations = rows * (3 * max(matrix) + 8 * min(matrix)) * 4
-    attention_scores = 128 << 20
-    patching = _PATCHING * prod(matrix) if patched else 0
-    return lanes_and_decoding + activations + attention_scores + patching
-
-
 def planned_memory(source: WeightSet, rows: int, patches: Patches | None) -> int:
-    """The working set, with room to patch only the largest weight that has a patch. Tables are patched on the CPU."""
+    """Estimate the bytes that a streamed pass needs on the device. Embedding tables are patched on the CPU."""
+    matrix = largest_matrix(source)
+    buffers = min(DEVICE_TILE, prod(matrix)) * 4 * (LANES + 2)
+    activations = rows * (3 * max(matrix) + 8 * min(matrix)) * 4
     patched = [name for name in source.weights if name not in source.tables and patches is not None and name in patches]
-    largest = max((prod(source.weights[name].shape) for name in patched), default=0)
-    return working_set(largest_matrix(source), rows, patched=False) + _PATCHING * largest
+    largest_patched = max((prod(source.weights[name].shape) for name in patched), default=0)
+    return buffers + activations + _ATTENTION_SCORES + _PATCHING * largest_patched
 
 
 def release(residents: Iterable[Resident]) -> int:
@@ -123,9 +112,9 @@ def _discard_pending_error(device: torch.device) -> None:
         torch.ones(1, dtype=torch.uint8, device=device).add_(1).cpu()
 
 
-def _run_on(device: torch.device, kept: Resident | None, route: Route, run: Callable[[Feed], Result]) -> Result:
-    feed = feed_for(device, kept) if route.pinned else Feed(device, kept)
-    with closing(feed), route.attention():
+def _run_on(device: torch.device, kept: Resident | None, ways: CheckedWays, run: Callable[[Feed], Result]) -> Result:
+    feed = feed_for(device, kept) if ways.pinned else Feed(device, kept)
+    with closing(feed), ways.attention():
         return run(feed)
 
 
@@ -146,13 +135,13 @@ def place(
         kept = None
         try:
             _clear_space(resident, working, memory)
-            route = selfcheck.route(source, device, compute, memory.may_pin())
-            if route is None:
+            ways = selfcheck.checked_ways(source, device, compute, memory.may_pin())
+            if ways is None:
                 break
             if first_try and not resident.active and memory.may_reside(resident.size, working, device):
                 memory.keep(resident)
             kept = resident if resident.active else None
-            return _run_on(device, kept, route, run), device
+            return _run_on(device, kept, ways, run), device
         except NotImplementedError as error:
             notify(f"{device} cannot do a step that {label} needs ({quoted(error, 120)}), so it runs on the CPU.")
             break

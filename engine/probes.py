@@ -52,7 +52,7 @@ class _SmallTiles(Weight):
         return super().tiles(files, _TILE_ROWS * self.row_length)
 
 
-def product(new_feed: Callable[[], Feed], compute: torch.dtype) -> str | None:
+def matmul(new_feed: Callable[[], Feed], compute: torch.dtype) -> str | None:
     """The engine's own linear layer, on a matrix of several tiles with a short last one."""
     matrix, x = _random(_TILES * _TILE_ROWS - 16, _WIDTH, seed=0).half(), _random(13, _WIDTH, seed=1)
     weight = _SmallTiles(Plain(_in_memory(matrix, "F16", tuple(matrix.shape))))

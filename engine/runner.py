@@ -1,6 +1,6 @@
 """Run any function on a weight set: with its files open, on the best device that works, and checked for NaN."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import isfinite
 from typing import Any, TypeVar
@@ -8,22 +8,17 @@ from typing import Any, TypeVar
 import torch
 
 from ..errors import NotFiniteError
-from ..model_management import CPU, Numerics, exact_arithmetic, is_out_of_memory, is_out_of_ram
+from ..model_management import Numerics, exact_arithmetic
 from ..weights.weight_set import WeightSet
-from .joint import queued
-from .joint.in_step import JointPass
-from .joint.queued import QueuedPass
 from .linear import Patches, Weights
 from .placement import place, planned_memory, release
 from .runtime import Runtime
 from .stack_room import with_stack_room
-from .tally import note_pass
+from .stats import count_pass
 from .transfer import Feed, Resident
 from .values import Total, all_finite, own_copy, tensors_in
 
 Result = TypeVar("Result")
-_PLANNED_FOR_OTHERS = 512 << 20  # a device is asked to make this much more room for queued passes, at most
-_MOST_FOR_OTHERS = 2 << 30  # and they may use this much, if it is free
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,11 +45,6 @@ class Runner:
                 bad,
             )
 
-    def _memory_with(self, others: Sequence[QueuedPass], rows: int, patches: Patches | None) -> int:
-        """What a pass of these rows needs when the others go along. It has keys and values too, like the first."""
-        states = sum(one.state_bytes for one in (*others, *others[:1]))
-        return planned_memory(self.source, rows + sum(one.rows for one in others), patches) + states
-
     def run(
         self,
         function: Callable[[Weights], Result],
@@ -64,43 +54,20 @@ class Runner:
         rows: int,
         patches: Patches | None = None,
         altered: bool = False,
-        setting: Hashable = None,
     ) -> tuple[Result, torch.device]:
-        """The function's result, on the CPU, and the device that made it. The function may be called again.
+        """Return the function's result, on the CPU, and the device that made it. The function may be called again.
 
-        `rows` is how many go through the layers at once. `altered` says that it adds something of the user's own.
-        Queued passes that are on offer with this `setting` go along.
+        `rows` is how many tokens go through the layers at once. `altered` says that a slider or the like is applied.
         """
 
-        def one_pass(feed: Feed, joint: JointPass | None) -> Result:
+        def one_pass(feed: Feed) -> Result:
             with torch.no_grad(), exact_arithmetic(feed.device), self.source.files() as files:
                 weights = Weights(self.source, files, numerics, patches, feed)
-                result = own_copy(
-                    with_stack_room(lambda: function(weights) if joint is None else joint.run(weights, function))
-                )
+                result = own_copy(with_stack_room(lambda: function(weights)))
             self.check_finite(weights.watched, result, altered or patches is not None)
-            if joint is not None:
-                joint.keep_results()
             return result
 
-        def attempt(feed: Feed) -> Result:
-            others = offered[:] if feed.device == device else []
-            offered.clear()  # they get one try
-            free = runtime.memory.free(device) if others else 0
-            room = min(free // 2 if device == CPU else free, working + _MOST_FOR_OTHERS)
-            while others and self._memory_with(others, rows, patches) > room:
-                others.pop()
-            if offer is not None and others:
-                try:
-                    return one_pass(feed, JointPass(self.source, offer, others, runtime.check_cancelled))
-                except RuntimeError as error:
-                    if not is_out_of_memory(error) and not is_out_of_ram(error):
-                        raise
-            return one_pass(feed, None)
-
-        offer, offered = queued.take(self, setting)
-        working = planned_memory(self.source, rows, patches)
-        planned = min(self._memory_with(offered, rows, patches), working + _PLANNED_FOR_OTHERS) if offered else working
-        result, used = place(self.source, device, planned, runtime.memory, self._residents, attempt, numerics.compute)
-        note_pass(used, "held by Triptych" if any(one.size for one in self._residents) else "streamed from the file")
+        working = planned_memory(self.source, rows, patches) + runtime.memory.reserved()
+        result, used = place(self.source, device, working, runtime.memory, self._residents, one_pass, numerics.compute)
+        count_pass(used, "resident" if any(one.size for one in self._residents if one.active) else "streamed")
         return result, used

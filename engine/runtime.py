@@ -17,6 +17,5 @@ class Runtime:
     uncastable: Callable[[torch.device], tuple[torch.dtype, ...]] = lambda device: ()
     memory: Memory = field(default_factory=Memory)
     tick: Callable[[int, int], None] = lambda done, total: None  # before each block; it may raise to interrupt
-    check_cancelled: Callable[[], None] = lambda: None
     patches: Mapping[str, Patches] = field(default_factory=dict)  # by the slot's key
     cached: bool = True

@@ -24,7 +24,7 @@ _verdicts: dict[torch.device, dict[str, str | None]] = {}
 
 
 @dataclass(frozen=True)
-class Route:
+class CheckedWays:
     """The ways of using a device that passed."""
 
     pinned: bool  # or plain copies, which the device waits for
@@ -55,15 +55,15 @@ def _fault(device: torch.device, name: str, probe: Callable[[], str | None]) -> 
     return None if known[name] is None else f"{name} {known[name]}"
 
 
-def product_fault(device: torch.device, compute: torch.dtype, pinned: bool) -> str | None:
+def matmul_fault(device: torch.device, compute: torch.dtype, pinned: bool) -> str | None:
     name = f"the {dtype_name(compute)} matrix product" + ("" if pinned else " with plain copies")
     new_feed = partial(transfer.feed_for if pinned else transfer.Feed, device, None)
-    return _fault(device, name, partial(probes.product, new_feed, compute))
+    return _fault(device, name, partial(probes.matmul, new_feed, compute))
 
 
 def attention_fault(device: torch.device, fused: bool) -> str | None:
     def probe() -> str | None:
-        with Route(pinned=False, fused_attention=fused).attention():
+        with CheckedWays(pinned=False, fused_attention=fused).attention():
             return probes.attention(device)
 
     return _fault(device, "attention" if fused else "plain attention", probe)
@@ -98,15 +98,15 @@ def is_sound(device: torch.device) -> bool:
     if device == CPU:
         return True
     try:
-        return not (product_fault(device, torch.float32, pinned=False) or attention_fault(device, fused=True))
+        return not (matmul_fault(device, torch.float32, pinned=False) or attention_fault(device, fused=True))
     except RuntimeError:  # out of memory, so it is still unchecked
         return False
 
 
-def route(source: WeightSet, device: torch.device, compute: torch.dtype, may_pin: bool) -> Route | None:
+def checked_ways(source: WeightSet, device: torch.device, compute: torch.dtype, may_pin: bool) -> CheckedWays | None:
     """How these weights may run on the device, or None if they may not. Whatever failed gets a notice."""
-    fast_product = product_fault(device, compute, may_pin)
-    fault = fast_product and product_fault(device, compute, pinned=False)
+    fast_matmul = matmul_fault(device, compute, may_pin)
+    fault = fast_matmul and matmul_fault(device, compute, pinned=False)
     fused_attention = None
     if fault is None:
         fused_attention = attention_fault(device, fused=True)
@@ -118,9 +118,9 @@ def route(source: WeightSet, device: torch.device, compute: torch.dtype, may_pin
             'Update torch and the graphics driver, or set the device to "cpu".'
         )
         return None
-    for worked_around in filter(None, (fast_product, fused_attention)):
+    for worked_around in filter(None, (fast_matmul, fused_attention)):
         notify(
             f"On {device}, {worked_around} in Triptych's self-check, so a slower way that passed is used. "
             "Updating torch and the graphics driver may help."
         )
-    return Route(pinned=may_pin and fast_product is None, fused_attention=fused_attention is None)
+    return CheckedWays(pinned=may_pin and fast_matmul is None, fused_attention=fused_attention is None)

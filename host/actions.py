@@ -13,8 +13,9 @@ from ..errors import TriptychError, check_choice
 from ..model_management import dtype_name
 from ..notices import gathering
 from ..sliders import making
-from . import fitting, folders, messages, saved
-from .running import host_runtime, progress
+from .files import fitting, folders, saved
+from .runtime import host_runtime, progress
+from .ui import messages
 
 Shown = dict[str, Any]
 NO_SLIDER = "none"

@@ -4,9 +4,9 @@ from ..encoders.compare.measuring import compare
 from ..encoders.compare.report import percent
 from ..encoders.encoder import Encoder
 from ..notices import gathering
-from . import messages
 from .actions import Shown, shown
-from .running import host_runtime
+from .runtime import host_runtime
+from .ui import messages
 
 
 def compare_encoders(reference: Encoder, other: Encoder, prompts: str) -> Shown:

@@ -8,13 +8,13 @@ from ..conditioning.prompts import Controls
 from ..conditioning.result import Conditioning
 from ..encoders.encoder import Encoder
 from ..notices import gathering, notify
-from . import fitting, folders, messages
 from .actions import Shown, as_text, shown, template_text
-from .ahead.upcoming import note_loaded
+from .files import fitting, folders
 from .hosted import any_clip
 from .native.clip import TriptychCLIP, new_clip
 from .native.skeleton import listener
-from .pairing.loaders import check_combined
+from .pairing.checking import check_combined
+from .ui import messages
 
 
 def combine(
@@ -43,8 +43,7 @@ def combine(
         if not connected:
             notify("No encoder is connected, so no prompt is read. Connect a Triptych loader.")
         check_combined(target, connected)
-    note_loaded(clip := new_clip(combined))
-    return shown([f"{target}: {names or 'no encoder'}"], clip, notices=notices)
+    return shown([f"{target}: {names or 'no encoder'}"], new_clip(combined), notices=notices)
 
 
 def _encode_native(clip: TriptychCLIP, text: str, controls: Controls) -> tuple[Any, list[str], list[str]]:

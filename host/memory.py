@@ -8,13 +8,10 @@ import torch
 from comfy.cli_args import args
 from comfy.model_patcher import ModelPatcher
 
-from ..engine.cache import CACHE
 from ..engine.placement import Memory
 from ..engine.transfer import Resident
-from ..model_management import CPU, release_freed_memory
-from .messages import prompt_server
-
-_RAM_HEADROOM = 2 << 30  # the least that ComfyUI leaves free when it pins
+from ..model_management import CPU
+from . import compat
 
 
 class TriptychWeights(torch.nn.Module):
@@ -53,9 +50,9 @@ class ResidentPatcher(ModelPatcher):
             self.partially_unload()
 
 
-def _dynamic_models(device: torch.device | None) -> list[Any]:
-    """Those under dynamic VRAM, which gives up their pages whenever torch needs memory. None is any device."""
-    loaded = [held for held in management.current_loaded_models if device in (None, held.device)]
+def _dynamic_models(device: torch.device) -> list[Any]:
+    """Return the loaded models under dynamic VRAM, which gives up their pages whenever torch needs memory."""
+    loaded = [held for held in compat.loaded_models() if held.device == device]
     return [held for held in loaded if hasattr(held.model, "is_dynamic") and held.model.is_dynamic()]
 
 
@@ -72,31 +69,21 @@ def _unused(device: torch.device) -> int:
         return 0
 
 
-def _may_pin_without_evicting(size: int) -> bool:
-    """Stock pins a model in RAM, and takes the pins of dynamic models when RAM or its allowance runs short."""
-    if not any(held.model.loaded_ram_size() for held in _dynamic_models(None)):
-        return True
-    import comfy.memory_management  # only a ComfyUI with dynamic VRAM has it
-
-    headroom = max(getattr(comfy.memory_management, "RAM_CACHE_HEADROOM", 0) / 2, _RAM_HEADROOM)
-    allowance = management.MAX_PINNED_MEMORY - management.TOTAL_PINNED_MEMORY
-    return size <= min(allowance, management.get_free_memory(CPU) - headroom)
-
-
 class HostMemory(Memory):
     def free(self, device: torch.device) -> int:
         return _unused(device) + _evictable(device)
 
+    def reserved(self) -> int:
+        """Return ComfyUI's own reserve. Past it, Windows' driver spills into RAM and raises no error."""
+        return int(management.extra_reserved_memory())
+
     def may_reside(self, size: int, working: int, device: torch.device) -> bool:
-        """Only if not even a page is evicted: ComfyUI asks for 1.1 times the size, and its reserve."""
+        """Allow it only if not even a page is evicted. ComfyUI asks for 1.1 times the size, and its reserve."""
         streams = management.vram_state in (management.VRAMState.LOW_VRAM, management.VRAMState.NO_VRAM)
         if management.DISABLE_SMART_MEMORY or streams or device.type == "mps":
             return False
-        reserve = max(management.minimum_inference_memory(), working + management.extra_reserved_memory())
+        reserve = max(management.minimum_inference_memory(), working)
         return bool(_unused(device) >= size * 1.1 + reserve)
-
-    def may_keep(self, size: int, working: int, device: torch.device) -> bool:
-        return self.may_reside(size, working, device) and _may_pin_without_evicting(size)
 
     def may_pin(self) -> bool:
         return not getattr(args, "disable_pinned_memory", False)
@@ -111,16 +98,3 @@ class HostMemory(Memory):
         if resident.registration is None:
             resident.registration = ResidentPatcher(TriptychWeights(resident), resident.device, CPU)
         management.load_models_gpu([resident.registration], force_full_load=True)
-
-
-def follow_free_memory() -> None:
-    """Empty the cache's RAM whenever ComfyUI is asked to free its own. Call it once, while ComfyUI loads the pack."""
-
-    async def answered(request: Any, response: Any) -> None:
-        is_free = request.method == "POST" and request.path in ("/free", "/api/free") and response.status == 200
-        if is_free and (await request.json()).get("free_memory"):
-            CACHE.forget()
-            release_freed_memory()
-
-    if server := prompt_server():
-        server.app.on_response_prepare.append(answered)

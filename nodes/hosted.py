@@ -2,17 +2,18 @@
 
 from typing import Any
 
-from ..host import actions, fitting, folders
-from ..host.hosted import loading
+from ..host import actions
+from ..host.files import fitting, folders
+from ..host.hosted import load
 from ..notices import gathering
 from .inputs import CATEGORY, PRECISION, Inputs, declare, device_choice, encoder_file
 
 _FILES = ("clip_name", "clip_name2", "clip_name3", "clip_name4")
 
 
-def _call(inputs: dict[str, Any]) -> loading.LoaderCall:
+def _call(inputs: dict[str, Any]) -> load.LoaderCall:
     options = (inputs.get(name) or "auto" for name in ("device", "precision", "weights"))
-    return loading.call_for([inputs.get(name) for name in _FILES], inputs.get("type") or "", *options)
+    return load.call_for([inputs.get(name) for name in _FILES], inputs.get("type") or "", *options)
 
 
 class TriptychLoadCLIP:
@@ -30,20 +31,20 @@ class TriptychLoadCLIP:
         names = folders.encoder_names()
         own_files = [name for name in names if ":" not in name]
         start = fitting.first_choice("CLIP-L", own_files) or fitting.first_choice(None, own_files)  # type starts on SD
-        another = declare([loading.NO_FILE, *names], "Another file, for a model that has several encoders.")
+        another = declare([load.NO_FILE, *names], "Another file, for a model that has several encoders.")
         return {
             "required": {
                 "clip_name": encoder_file(names, start),
-                "type": declare(loading.types(), "The model that will use it, as in ComfyUI's own loaders."),
+                "type": declare(load.types(), "The model that will use it, as in ComfyUI's own loaders."),
             },
             "optional": {
                 **dict.fromkeys(_FILES[1:], another),
                 "device": device_choice(),
                 "precision": PRECISION,
                 "weights": declare(
-                    loading.WEIGHTS,
+                    load.WEIGHTS,
                     "streamed: read from the file as they are needed, which takes little memory. "
-                    "stock: held by ComfyUI. auto: held if that pushes nothing else off the GPU, and else streamed.",
+                    "stock: held by ComfyUI. auto: streamed on a CPU, and held by ComfyUI on a GPU.",
                 ),
             },
         }
@@ -57,9 +58,11 @@ class TriptychLoadCLIP:
 
     @classmethod
     def IS_CHANGED(cls, **inputs: Any) -> object:
-        return actions.or_changed(lambda: (loading.identity(_call(inputs)), loading.running_models_identity()))
+        return actions.or_changed(
+            lambda: (load.identity(inputs, lambda: _call(inputs)), load.running_models_identity())
+        )
 
     def load(self, **inputs: Any) -> actions.Shown:
         with gathering() as notices:
-            clip, lines = loading.load(_call(inputs))
+            clip, lines = load.load(_call(inputs))
         return actions.shown(lines, clip, notices=notices)

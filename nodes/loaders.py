@@ -3,7 +3,8 @@
 from typing import Any
 
 from ..configs.recipes import PART_CHOICES
-from ..host import actions, fitting, folders
+from ..host import actions
+from ..host.files import fitting, folders
 from .inputs import CATEGORY, ENCODER, OVERWRITE, PRECISION, Inputs, declare, device_choice, encoder_file
 
 

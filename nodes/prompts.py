@@ -5,7 +5,8 @@ from typing import Any
 from ..conditioning.prompts import Controls
 from ..conditioning.weighting import WEIGHTINGS
 from ..configs.recipes import PARTS
-from ..host import actions, folders
+from ..host import actions
+from ..host.files import folders
 from .inputs import CATEGORY, CLIP, SYNTAX, TEXT, Inputs, declare, encoding
 
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..host import actions, folders
+from ..host import actions
+from ..host.files import folders
 from .inputs import CATEGORY, ENCODER, OVERWRITE, SLIDER, Inputs, declare
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..configs.recipes import PARTS, TARGETS
 from ..host import actions
-from ..host.hosted import loading
+from ..host.hosted import load
 from .inputs import CATEGORY, ENCODER, STAND_IN, Inputs, declare, encoding
 
 
@@ -16,7 +16,7 @@ class _Joiner:
 
     @classmethod
     def IS_CHANGED(cls, template: str | None = None, **others: Any) -> object:
-        return actions.or_changed(lambda: (actions.combine_identity(template), loading.running_models_identity()))
+        return actions.or_changed(lambda: (actions.combine_identity(template), load.running_models_identity()))
 
 
 class TriptychSD3(_Joiner):

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from ..atomic import refuse_existing
-from ..encoders.batch import Job, OutputSpec
+from ..encoders.batch import OutputSpec, TokenSequence
 from ..encoders.encoder import Encoder, Source
 from ..engine.runtime import Runtime
 from ..errors import TriptychError, quoted
@@ -28,7 +28,7 @@ MAX_PHRASES = 64
 _ROWS_PER_PASS = 384  # every block's output is held for each
 
 
-def _jobs(encoder: Encoder, phrases: str | Sequence[str], side: str) -> list[Job]:
+def _jobs(encoder: Encoder, phrases: str | Sequence[str], side: str) -> list[TokenSequence]:
     lines = [line.strip() for line in (phrases.splitlines() if isinstance(phrases, str) else phrases) if line.strip()]
     if not 0 < len(lines) <= MAX_PHRASES:
         raise TriptychError(f'A slider needs 1 to {MAX_PHRASES} "{side}" prompts, one to a line; found {len(lines)}.')
@@ -38,11 +38,11 @@ def _jobs(encoder: Encoder, phrases: str | Sequence[str], side: str) -> list[Job
             ids = encoder.tokenize(line.replace("{}", subject) if "{}" in line else f"{subject} {line}")
             if len(ids) > limit:
                 raise TriptychError(f"{quoted(line)} is past the limit of {limit} tokens for a slider. Shorten it.")
-            jobs.append(Job(tuple(ids)))
+            jobs.append(TokenSequence(tuple(ids)))
     return jobs
 
 
-def _means(encoder: Encoder, jobs: list[Job], runtime: Runtime) -> torch.Tensor:
+def _means(encoder: Encoder, jobs: list[TokenSequence], runtime: Runtime) -> torch.Tensor:
     """[jobs, blocks, width]. The end token and a causal model's first are left out.
 
     Their values are huge, and do not depend on the prompt.

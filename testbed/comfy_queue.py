@@ -54,7 +54,7 @@ class Queue:
         self.executor = execution.PromptExecutor(server, **{name: options[name] for name in options if name in takes})
 
     def _execute(self, item, number):
-        from triptych.host import messages
+        from triptych.host.ui import messages
 
         done, began = Done(), time.perf_counter()
         Keep.into = done

@@ -8,7 +8,7 @@ import torch
 
 import random_files
 import triptych
-from triptych.encoders.batch import Job, OutputSpec
+from triptych.encoders.batch import OutputSpec, TokenSequence
 from triptych.engine import linear, placement, probes, selfcheck
 from triptych.engine.runtime import Runtime
 from triptych.model_management import CPU, Numerics
@@ -37,7 +37,7 @@ class Fixed(placement.Memory):
     def free(self, device):
         return 1 << 50
 
-    def may_keep(self, size, working, device):
+    def may_reside(self, size, working, device):
         return self.keeps
 
 
@@ -51,7 +51,7 @@ def written(folder, model, kind):
 
 def one_pass(encoder, device, memory, lengths=(77, 21), compute=torch.float32):
     """(hidden states, the device that made them, notices). The last third of each sequence is masked."""
-    jobs = [Job(tuple(range(3, 3 + n)), tuple(row < n * 2 // 3 for row in range(n))) for n in lengths]
+    jobs = [TokenSequence(tuple(range(3, 3 + n)), tuple(row < n * 2 // 3 for row in range(n))) for n in lengths]
     spec = OutputSpec(encoder.architecture.depth)
     with gathering(logged=False) as notices:
         outputs, used = encoder.run(jobs, spec, device, Numerics(compute=compute), Runtime(memory=memory))
@@ -65,7 +65,7 @@ def assert_rows_agree(found, expected, limit=1e-4):
 
 def self_check_passes(device, folder):
     faults = [
-        selfcheck.product_fault(device, torch.float32, pinned=True),
+        selfcheck.matmul_fault(device, torch.float32, pinned=True),
         selfcheck.attention_fault(device, fused=True),
     ]
     faults += [selfcheck.decoder_fault(device, weight, None, torch.float32) for weight in probes.sample_weights()]

@@ -48,9 +48,9 @@ def simulated_feed():
 def of_one_pass(clip, rows):
     """Of a hosted language model's decoder: stock's own code, and our products."""
     from triptych.engine.linear import Weights
-    from triptych.host.hosted.weights.streaming import Pass
+    from triptych.host.hosted.streaming.weights import Pass
 
-    root, streaming = clip.cond_stage_model, clip.patcher.hosted.streaming
+    root, streaming = clip.cond_stage_model, clip.patcher.hosted.skeleton.streaming
     decoder = getattr(root, root.clip).transformer.model
     embeds = torch.empty(1, rows, decoder.config.hidden_size, device=META)
     with streaming.source.files() as files:

@@ -15,6 +15,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+os.environ["TRIPTYCH_STRICT"] = "1"  # an error that a fallback would work around fails the test
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # far fewer page faults, in processes that we start
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each of those would compile ComfyUI and Triptych anew

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from support.checks import assert_close
 from support.shallow import randn
-from triptych.engine import cpu_product
+from triptych.engine import cpu_matmul
 from triptych.engine.linear import Weights
 from triptych.model_management import Numerics
 from triptych.weights.bundle import open_bundles
@@ -24,10 +24,10 @@ MATRICES = {"half": randn(1300, 96).half(), "float": randn(700, 96, seed=1), "sh
 @pytest.fixture
 def matmul(tmp_path, monkeypatch):
     """On an AMD processor with AVX-512, in a process that has not yet tried oneDNN."""
-    monkeypatch.setattr(cpu_product, "_has_avx512", lambda: True)
-    monkeypatch.setattr(cpu_product, "_describe_processor", lambda: AMD)
-    monkeypatch.setattr(cpu_product, "_is_amd", cache(cpu_product._is_amd.__wrapped__))
-    monkeypatch.setattr(cpu_product, "_onednn_works", cache(cpu_product._onednn_works.__wrapped__))
+    monkeypatch.setattr(cpu_matmul, "_has_avx512", lambda: True)
+    monkeypatch.setattr(cpu_matmul, "_describe_processor", lambda: AMD)
+    monkeypatch.setattr(cpu_matmul, "_is_amd", cache(cpu_matmul._is_amd.__wrapped__))
+    monkeypatch.setattr(cpu_matmul, "_onednn_works", cache(cpu_matmul._onednn_works.__wrapped__))
     save_file(MATRICES, tmp_path / "a.safetensors")
     source = WeightSet.of(*open_bundles(tmp_path / "a.safetensors"))
     with source.files() as files:
@@ -37,14 +37,14 @@ def matmul(tmp_path, monkeypatch):
 @pytest.fixture
 def onednn_rows(monkeypatch):
     """The rows of each of MATRICES' tiles that oneDNN was given."""
-    seen, by_onednn = [], cpu_product._by_onednn
+    seen, by_onednn = [], cpu_matmul._by_onednn
 
     def recorded(matrix, columns):
         if matrix.shape[1] == 96:
             seen.append(len(matrix))
         return by_onednn(matrix, columns)
 
-    monkeypatch.setattr(cpu_product, "_by_onednn", recorded)
+    monkeypatch.setattr(cpu_matmul, "_by_onednn", recorded)
     return seen
 
 
@@ -72,8 +72,8 @@ def test_nan_stays_in_its_own_row(matmul):
 
 @pytest.mark.parametrize("reason", ["few rows", "no AVX-512", "Intel", "turned off"])
 def test_where_onednn_is_not_used(matmul, onednn_rows, reason, monkeypatch):
-    monkeypatch.setattr(cpu_product, "_has_avx512", lambda: reason != "no AVX-512")
-    monkeypatch.setattr(cpu_product, "_describe_processor", lambda: INTEL if reason == "Intel" else AMD)
+    monkeypatch.setattr(cpu_matmul, "_has_avx512", lambda: reason != "no AVX-512")
+    monkeypatch.setattr(cpu_matmul, "_describe_processor", lambda: INTEL if reason == "Intel" else AMD)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", reason != "turned off")
     check(matmul, 8 if reason == "few rows" else 77)
     assert not onednn_rows
@@ -82,10 +82,10 @@ def test_where_onednn_is_not_used(matmul, onednn_rows, reason, monkeypatch):
 @pytest.mark.parametrize(("is_amd", "elements"), [(True, 1 << 20), (False, 1 << 21)])
 def test_only_amd_gets_the_small_tile(is_amd, elements, monkeypatch):
     """On a Xeon it makes SD3 8% slower."""
-    monkeypatch.setattr(cpu_product, "_is_amd", lambda: is_amd)
-    monkeypatch.setattr(cpu_product, "_has_avx512", lambda: False)
+    monkeypatch.setattr(cpu_matmul, "_is_amd", lambda: is_amd)
+    monkeypatch.setattr(cpu_matmul, "_has_avx512", lambda: False)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    assert cpu_product.tile_elements(48, 4096, 4096) == elements
+    assert cpu_matmul.tile_elements(48, 4096, 4096) == elements
 
 
 def absent(matrix, columns):
@@ -98,5 +98,5 @@ def ignoring_strides(matrix, columns):
 
 @pytest.mark.parametrize("operator", [absent, ignoring_strides])
 def test_another_torch_whose_operator_is_gone_or_differs(matmul, operator, monkeypatch):
-    monkeypatch.setattr(cpu_product, "_by_onednn", operator)
+    monkeypatch.setattr(cpu_matmul, "_by_onednn", operator)
     check(matmul, 77)

@@ -17,7 +17,7 @@ from support.sparse import save_hollow
 from support.tiny import MODELS
 from triptych.conditioning.pipeline import Overrides
 from triptych.conditioning.prompts import Controls
-from triptych.encoders.batch import Job, OutputSpec
+from triptych.encoders.batch import OutputSpec, TokenSequence
 from triptych.encoders.forward import forward
 from triptych.engine import linear, placement, transfer
 from triptych.engine.runtime import Runtime
@@ -78,7 +78,7 @@ def test_our_weights_give_way_first(t5):
 @pytest.mark.parametrize("model", ["T5-XXL", "LLaVA-Llama-3", "Qwen2.5-VL-7B"])
 def test_streaming_a_full_size_model_fits_its_plan_of_under_1_5_gib(tmp_path, model):
     encoder = triptych.load(save_hollow(tmp_path / "a.safetensors", random_files.architecture(model, depth=2)))
-    source, jobs = encoder.checkpoint.weight_set, [Job(tuple(range(512)))]
+    source, jobs = encoder.checkpoint.weight_set, [TokenSequence(tuple(range(512)))]
     with encoder.checkpoint.bundle.files() as files, MetaMemory() as memory:
         weights = linear.Weights(source, files, Numerics(), feed=transfer.Feed(META))
         forward(encoder.architecture, weights, jobs, OutputSpec(2), encoder.steering, lambda *_: None)
@@ -175,9 +175,11 @@ def test_nothing_is_left_on_the_cpu_or_read_back(tiny, shallow, tmp_path, name, 
     encoder = triptych.load(tiny.folder(name) if name in MODELS else shallow.path(name))
     model = encoder.architecture
     encoder = encoder.steer(write_vector(tmp_path / "a.gguf", {1: randn(model.width)}))
-    jobs = [Job((1, 2, randn(model.width))), Job((3, 4, 0), (True, True, False))]
+    jobs = [TokenSequence((1, 2, randn(model.width))), TokenSequence((3, 4, 0), (True, True, False))]
     if model.part == "llm":
-        jobs += [Job((5, 6), (True, False), past=torch.zeros(model.depth, 2, model.kv_heads, 4, model.head_size))]
+        jobs += [
+            TokenSequence((5, 6), (True, False), past=torch.zeros(model.depth, 2, model.kv_heads, 4, model.head_size))
+        ]
     with encoder.checkpoint.bundle.files() as files:
         source = linear.Weights(
             encoder.checkpoint.weight_set, files, Numerics(compute=compute), feed=transfer.Feed(META)
@@ -212,7 +214,7 @@ def test_a_device_that_cannot_tell_its_free_memory_keeps_nothing(monkeypatch, ki
         raise RuntimeError("The device doesn't support querying the available free memory.")
 
     monkeypatch.setattr(getattr(torch, kind), "mem_get_info", refuse, raising=False)
-    assert not placement.Memory().may_keep(1, 1, torch.device(kind, 0))
+    assert not placement.Memory().may_reside(1, 1, torch.device(kind, 0))
 
 
 def test_a_gpu_too_full_to_make_room_on_gives_way_to_the_cpu(t5):

@@ -85,3 +85,31 @@ def test_real_files_pass(repository, tmp_path):
     read_all(path)
     with pytest.raises(TriptychError, match="1 MiB inside it are empty"):
         read_all(with_gap(Path(shutil.copy(path, tmp_path)), path.stat().st_size * 3 // 4 >> 20 << 20, 1 << 20))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("shape", "block"), [((64, 16384), (8, 8192)), ((512, 2048), (1, 1024)), ((512, 2048), (64, 64))]
+)
+def test_block_pruned_matrices_pass_and_a_gap_in_one_does_not(tmp_path, dtype, shape, block):
+    generator, path = torch.Generator().manual_seed(0), tmp_path / "blocks.safetensors"
+    for share in (0.1, 0.5, 0.8):
+        pruned = torch.rand(shape[0] // block[0], shape[1] // block[1], generator=generator) < share
+        mask = pruned.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+        mask[:8] = False
+        values = torch.randn(shape, generator=generator).masked_fill(mask, 0).to(dtype)
+        save_file({"pruned": values, "z": torch.ones(8, 8, dtype=dtype)}, path)
+        read_all(path)
+    start = open_bundles(path)[0].tensors["pruned"].extents[0][0]
+    with pytest.raises(TriptychError, match="are empty"):
+        read_all(with_gap(path, start + 2 * shape[1] * dtype.itemsize + 1000, 1 << 16))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_last_matrix_may_end_in_rows_of_zeros(tiny, tmp_path, rows):
+    unused = torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
+    unused[-rows:] = 0
+    save_file({**tiny.state("t5"), "z_unused.weight": unused}, path := tmp_path / "t5.safetensors")
+    assert triptych.load(path).hidden_states([[3, 1]]).isfinite().all()
+    with pytest.raises(TriptychError, match="ends in zeros"):
+        triptych.load(with_gap(path, path.stat().st_size - 9000, 9000))

@@ -16,7 +16,7 @@ import triptych
 from support import ggufs
 from support.checks import assert_close, link, padded_batch
 from support.tiny import randomise, reference
-from triptych.engine import cpu_product
+from triptych.engine import cpu_matmul
 from triptych.model_management import CPU
 from triptych.weights import mapping
 from triptych.weights.quant.format import Scratch
@@ -28,7 +28,7 @@ IDS, MASK = padded_batch()
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(cpu_product, "tile_elements", lambda *sizes: 48 * 256)
+    monkeypatch.setattr(cpu_matmul, "tile_elements", lambda *sizes: 48 * 256)
 
 
 def check(source, model, **arguments):
@@ -134,12 +134,12 @@ def open_clip_model(positions=77):
 
 def check_open_clip(source, model, **arguments):
     """The projected pooled vector goes through every tensor, the transposed square one included."""
-    from triptych.encoders.batch import Job, OutputSpec
+    from triptych.encoders.batch import OutputSpec, TokenSequence
     from triptych.engine.runtime import Runtime
 
     encoder = triptych.load(source, **arguments)
     ids = encoder.tokenize("a red fox " * 9)
-    job, tap = Job(tuple(ids), pool=len(ids) - 1), OutputSpec(None, pooled="projected")
+    job, tap = TokenSequence(tuple(ids), pool=len(ids) - 1), OutputSpec(None, pooled="projected")
     (out,), _ = encoder.run([job], tap, *encoder.resolve(Runtime()), Runtime())
     assert_close(out["pooled"], model.encode_text(torch.tensor([ids + [0] * (model.context_length - len(ids))]))[0])
 

@@ -236,7 +236,7 @@ def as_gguf(path, state):
     ],
 )
 def test_a_quantised_projection_from_stable_diffusion_cpp(tiny, tmp_path, prefix, name, transposed, doubt):
-    from triptych.encoders.batch import Job, OutputSpec
+    from triptych.encoders.batch import OutputSpec, TokenSequence
 
     state = tiny.state("clip")
     projection = state.pop("text_projection.weight")
@@ -249,7 +249,7 @@ def test_a_quantised_projection_from_stable_diffusion_cpp(tiny, tmp_path, prefix
         with pytest.raises(triptych.TriptychError, match=r"clip_\w:1 if .* single-file checkpoint, or clip_\w:2 if"):
             triptych.load(tmp_path / "xl.gguf")
     encoder = triptych.load(tmp_path / "xl.gguf", f"clip_l:{1 if transposed else 2}" if doubt else None)
-    job, spec = Job(tuple(ids), pool=3), OutputSpec(None, pooled="projected")
+    job, spec = TokenSequence(tuple(ids), pool=3), OutputSpec(None, pooled="projected")
     (out,), _ = encoder.run([job], spec, *encoder.resolve(Runtime()), Runtime())
     assert_close(out["pooled"], expected)
     assert encoder.checkpoint.notices == []

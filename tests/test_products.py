@@ -12,7 +12,7 @@ from support import ggufs
 from support.checks import assert_close, padded_batch
 from support.shallow import randn
 from support.tiny import reference
-from triptych.engine import cpu_product, linear
+from triptych.engine import cpu_matmul, linear
 from triptych.engine.transfer import Feed, Resident
 from triptych.model_management import CPU, Numerics
 from triptych.weights.bundle import open_bundles
@@ -41,7 +41,7 @@ def matrices(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     monkeypatch.setattr(linear, "DEVICE_TILE", 32 * 512)
-    monkeypatch.setattr(cpu_product, "tile_elements", lambda *sizes: 16 * 512)
+    monkeypatch.setattr(cpu_matmul, "tile_elements", lambda *sizes: 16 * 512)
     monkeypatch.setattr(linear, "_UNPACKED_TILE", 48 * 512)
 
 

@@ -130,7 +130,7 @@ def test_a_sound_device_is_checked_once_and_each_decoder_when_first_needed(files
 
 def test_the_check_is_quick(files):
     source, began = triptych.load(files["q8_0"]).checkpoint.weight_set, time.process_time()
-    assert selfcheck.route(source, FAKE, torch.float32, may_pin=True)
+    assert selfcheck.checked_ways(source, FAKE, torch.float32, may_pin=True)
     assert time.process_time() - began < 0.5
 
 
@@ -196,7 +196,7 @@ def test_a_callers_autocast_and_default_dtype_fail_no_device(files):
     torch.set_default_dtype(torch.float16)
     try:
         with torch.autocast("cpu", torch.bfloat16):
-            assert selfcheck.route(triptych.load(files["q8_0"]).checkpoint.weight_set, FAKE, torch.float32, True)
+            assert selfcheck.checked_ways(triptych.load(files["q8_0"]).checkpoint.weight_set, FAKE, torch.float32, True)
     finally:
         torch.set_default_dtype(torch.float32)
     assert not any(selfcheck.verdicts(FAKE).values())

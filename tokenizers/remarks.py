@@ -50,8 +50,9 @@ def control_tokens(text: str, *patterns: re.Pattern[str], has_plain_syntax: bool
         )
 
 
-def unknown_control_tokens(text: str, is_known: Callable[[str], bool]) -> Iterator[str]:
+def unknown_control_tokens(text: str, is_known: Callable[[str], bool], own_tags: Iterable[str] = ()) -> Iterator[str]:
     written = dict.fromkeys(_LIKE_A_CONTROL_TOKEN.findall(WELL_KNOWN_SPECIALS.sub(" ", text)))
+    written |= dict.fromkeys(tag for tag in own_tags if tag in text)
     if unknown := [token for token in list(written)[:32] if not is_known(token)]:
         yield (
             f"{first_few(map(quoted, unknown))} is no control token for this encoder, and is read letter by letter. "

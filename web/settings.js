@@ -25,10 +25,18 @@ const SETTINGS = {
       ...toggle(false),
       isServers: true,
     },
-    EncodeAhead: {
-      name: "Encode queued prompts together",
+    StreamWeights: {
+      name: "Stream the encoders' weights to the GPU",
       tooltip:
-        "While an encoder is at work on one prompt, it also does those that wait in the queue. " +
+        "Each weight is read from its file when it is needed. That takes little RAM and VRAM, and leaves the " +
+        "diffusion model on the GPU, but a new prompt may be slower. On a CPU, weights are always streamed.",
+      ...toggle(false),
+      isServers: true,
+    },
+    EncodeAhead: {
+      name: "Encode queued prompts while the encoder is on the GPU",
+      tooltip:
+        "Once ComfyUI has brought an encoder onto the GPU, it also does the prompts that wait in the queue. " +
         "The results are the same. The running job waits a little longer, and the others much less.",
       ...toggle(true),
       isServers: true,

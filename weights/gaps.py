@@ -1,6 +1,6 @@
 """A parallel downloader that was stopped leaves stretches of zeros inside a file. They are noticed as it is read.
 
-Zeros that belong there are whole rows, whole tensors or the same columns of every row. A gap begins or ends anywhere.
+Zeros that belong there are whole rows, whole tensors, blocks or the same columns of every row. A gap begins anywhere.
 """
 
 from bisect import bisect_left, bisect_right
@@ -17,6 +17,8 @@ SMALLEST_READ = 1 << 10  # in bytes; shorter reads are not looked at
 SMALLEST_NOTED = 1 << 18  # in bytes; shorter reads, such as the rows of tokens, are looked at each time
 _PROBE = 512  # bytes
 _OWN_ZEROS = 32  # bytes; the values beside a row of zeros may have so many zero bytes themselves
+_BLOCK = 32  # bytes; a pruned block is a multiple of this wide
+_NEAR_ROWS = 32
 _SPARSE = 0.3  # the share of zeros from which a row counts as pruned
 
 Read = Callable[[int, int], bytes]  # of an offset and a size
@@ -55,6 +57,22 @@ def _zeros_from(read: Read, place: int, room: int, backwards: bool) -> int:
     return near + bisect_left(range(near + 1, far + 1), True, key=ends_within)
 
 
+def _is_a_blocks_edge(read: Read, matrix: Matrix, edge: int, is_start: bool) -> bool:
+    """Whether the zeros at this edge are a pruned block: it is aligned in its row, and others lie near it."""
+    column = (edge - matrix.offset) % matrix.row_size
+    if min(column % _BLOCK, -column % _BLOCK) > 3:  # the last value may have zero bytes of its own
+        return False
+    # The first row of a block has the same edge in the row after it, and the last in the row before it.
+    step = matrix.row_size if is_start else -matrix.row_size
+    if matrix.offset + _BLOCK <= edge + step <= matrix.offset + matrix.size - _BLOCK:
+        before, after = read(edge + step - _BLOCK, _BLOCK - 4), read(edge + step + 4, _BLOCK - 4)
+        if _is_zero(after) == is_start and _is_zero(before) != is_start:
+            return True
+    start, stop = sorted((edge, edge - _NEAR_ROWS * step))
+    start, stop = max(start, matrix.offset), min(stop, matrix.offset + matrix.size)
+    return bytes(2 * _BLOCK) in read(start, stop - start)
+
+
 @dataclass(frozen=True, eq=False)
 class GapCheck:
     """For one state of one file."""
@@ -80,7 +98,9 @@ class GapCheck:
             return False
         beside = read(other, matrix.row_size)
         is_sparse = np.mean(np.frombuffer(beside, np.int32, len(beside) // 4) == 0) > _SPARSE
-        return not is_sparse and not _is_zero(beside[kept + 4 :] if is_start else beside[: kept - 4])
+        if is_sparse or _is_zero(beside[kept + 4 :] if is_start else beside[: kept - 4]):
+            return False
+        return not _is_a_blocks_edge(read, matrix, edge, is_start)
 
     def examine(self, read: Read, places: Sequence[int]) -> None:
         """Raise if the zeros at one of these places in the file are part of a gap."""

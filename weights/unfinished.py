@@ -1,6 +1,5 @@
 """Download managers make a file at its full size and then fill it, so one that was stopped ends in zeros."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Collection, Mapping
 from math import prod
@@ -10,9 +9,8 @@ from .mapping import Files
 from .tensors import DTYPES, TensorRef
 
 _PROBE = 256  # so many zero bytes in a row are no accident among trained weights
-_TABLE = re.compile(r"embed|embd|shared|lm_head|^output\.weight")
 _EMBEDDED_FILES = ("comfy_quant", "spiece_model", "tekken_model", "tokenizer_json")
-_SPARE_TABLE_ROWS = 1024  # a vocabulary is rounded up by less than this
+_SPARE_ROWS = 1024  # a vocabulary is rounded up by less than this, and other matrices may end in pruned rows
 _SPARE_PACKED_ROWS = 31  # nvfp4 and mxfp8 pad to whole blocks
 
 
@@ -31,13 +29,14 @@ def _final_zeros(stored: TensorRef, files: Files) -> int:
 def _is_padding(key: str, stored: TensorRef, zeros: int) -> bool:
     rows = prod(stored.shape[:-1])
     zero_rows, rest = divmod(zeros, max(stored.size // rows, 1))
-    if _TABLE.search(key):
-        spare = min(_SPARE_TABLE_ROWS, rows // 8)
-    elif key.endswith("weight_scale"):  # block scales are padded too, and then reordered
+    if key.endswith("weight_scale"):  # block scales are padded too, and then reordered
         return zeros <= 512
-    else:
-        spare = _SPARE_PACKED_ROWS if stored.dtype in DTYPES and DTYPES[stored.dtype].itemsize == 1 else 0
-    return zero_rows <= spare and rest <= 16  # the last values before the padding may have zero bytes of their own
+    spare = min(_SPARE_ROWS, max(rows // 8, 1))
+    if stored.dtype in DTYPES and DTYPES[stored.dtype].itemsize == 1:
+        spare = max(spare, _SPARE_PACKED_ROWS)
+    return (
+        rows > 1 and zero_rows <= spare and rest <= 16
+    )  # the last values before the padding may have zero bytes of their own
 
 
 def check_finished(tensors: Mapping[str, TensorRef], files: Files, needed: Collection[str]) -> None:

@@ -8,6 +8,7 @@ from math import prod
 import torch
 
 from ..errors import FinalError, TriptychError
+from ..model_management import copy_to
 from .mapping import Files
 from .quant.derived import Derived
 from .quant.detection import Unreadable
@@ -61,16 +62,16 @@ class Weight:
         """The weight without its padding. Some formats do not record the true shape, which only the model knows."""
         return replace(self, format=self.format.fitted(tuple(shape)))
 
-    def for_product(self, columns: torch.Tensor, tile: Tile) -> tuple["Weight", torch.Tensor]:
+    def for_matmul(self, columns: torch.Tensor, tile: Tile) -> tuple["Weight", torch.Tensor]:
         """A weight that decodes the same tiles, and other columns, with the same product at less cost."""
-        format, columns = self.format.for_product(columns, tile)
+        format, columns = self.format.for_matmul(columns, tile)
         return self if format is self.format else replace(self, format=format), columns
 
     def patched(self, whole: torch.Tensor, files: Files, patch: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         """`patch` of the decoded weight. In ComfyUI a LoRA sees the scaled input too, so it goes under that scale."""
         if self.format.input_scale is None:
             return patch(whole)
-        scale = self.format.input_scale.floats(files).to(whole.device)
+        scale = copy_to(whole.device, self.format.input_scale.floats(files))
         return patch(whole.div_(scale.masked_fill(scale == 0, 1))).mul_(scale)
 
     def some_rows(self, rows: range) -> "Weight":

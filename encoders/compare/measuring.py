@@ -12,7 +12,7 @@ import torch
 from ...engine.runtime import Runtime
 from ...errors import TriptychError, quoted
 from ...notices import gathering, notify
-from ..batch import Job, Outputs, OutputSpec
+from ..batch import Outputs, OutputSpec, TokenSequence
 from ..checkpoint import Checkpoint
 from ..encoder import Encoder, Source, load
 from .report import Comparison, TokenError
@@ -121,7 +121,7 @@ def _passes(pieces: list[_Piece]) -> list[list[_Piece]]:
 
 
 def _run(encoder: Encoder, pieces: list[_Piece], pooled: bool, runtime: Runtime) -> list[Outputs]:
-    jobs = [Job(tuple(piece.ids), pool=len(piece.ids) - 1) for piece in pieces]
+    jobs = [TokenSequence(tuple(piece.ids), pool=len(piece.ids) - 1) for piece in pieces]
     spec = OutputSpec(encoder.architecture.depth, every=True, pooled="projected" if pooled else None)
     encoder.checkpoint.verify()
     return encoder.run(jobs, spec, *encoder.resolve(runtime), runtime)[0]

@@ -12,7 +12,7 @@ import torch
 from ...configs.known_models import model_name, recognise
 from ...errors import TriptychError
 from ..architecture import Architecture
-from ..batch import Job, Outputs
+from ..batch import Outputs, TokenSequence
 from .config_json import first_of
 from .family import Config, Family
 from .layers import Model, attention
@@ -24,7 +24,7 @@ _IN_BLOCK = re.compile(r"(layers|h|blk)\.\d+\.")
 
 class Decoder(Model):
     @cached_property
-    def _pasts(self) -> dict[Job, list[torch.Tensor]]:
+    def _pasts(self) -> dict[TokenSequence, list[torch.Tensor]]:
         """For each shared prefix, its keys and values in the blocks so far."""
         return {job: [] for job in self.batch.jobs if job.shared}
 
@@ -50,13 +50,13 @@ class Decoder(Model):
             if job.shared:
                 self._pasts[job].append(both)
             if job.past is not None:
-                past = self._pasts[job.past][n] if isinstance(job.past, Job) else job.past[n].to(both.device)
+                past = self._pasts[job.past][n] if isinstance(job.past, TokenSequence) else job.past[n].to(both.device)
                 both = torch.cat([past, both], 2)
                 mask = None if mask is None else torch.cat([mask.new_ones(job.offset), mask])
             mixed.append(attention(q[:, span], both[0], both[1], mask, first=job.offset))
         return torch.cat(mixed)
 
-    def other_outputs(self, job: Job) -> Outputs:
+    def other_outputs(self, job: TokenSequence) -> Outputs:
         return {"past": torch.stack(self._pasts[job])} if job.shared else {}
 
 

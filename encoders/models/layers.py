@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from ...engine.linear import Weights
 from ..architecture import Architecture
-from ..batch import Batch, Job, Outputs, OutputSpec
+from ..batch import Batch, Outputs, OutputSpec, TokenSequence
 
 
 def _gelu_tanh(x: torch.Tensor) -> torch.Tensor:
@@ -58,7 +58,7 @@ class Model:
         """For such a family: each job's pooled vector, from `block`'s output or, if `narrowed`, `pooled_block`'s."""
         raise NotImplementedError
 
-    def other_outputs(self, job: Job) -> Outputs:
+    def other_outputs(self, job: TokenSequence) -> Outputs:
         return {}
 
     def norm(self, x: torch.Tensor, stem: str) -> torch.Tensor:

@@ -8,15 +8,16 @@ import torch
 
 from ...conditioning.prompts import UNUSED_MAIN_TEXT, Controls
 from ...conditioning.view import token_count, whole_letters
+from ...configs.known_models import title_of
 from ...errors import TriptychError
 from ...notices import gathering, notify
 from ...tokenizers.syntax import check_prompt, parse
-from .. import folders
+from ..clip.protocols import Clip
+from ..files import folders
 from .clip import HostedCLIP
 from .prompts import (
     check_syntax,
     chunk_lists,
-    encoder_name,
     is_t5,
     prompt_notices,
     takes_weights,
@@ -39,7 +40,7 @@ def _escaped(text: str) -> str:
     return text.replace("(", "\\(").replace(")", "\\)")
 
 
-def _in_comfy_syntax(clip: Any, text: str, syntax: str) -> str:
+def _in_comfy_syntax(clip: Clip, text: str, syntax: str) -> str:
     if syntax == "plain" and "embedding:" in text:
         notify('With this CLIP, plain syntax cannot keep "embedding:" as text.')
     if syntax == "comfy" or not takes_weights(clip.tokenizer):
@@ -52,7 +53,7 @@ def _in_comfy_syntax(clip: Any, text: str, syntax: str) -> str:
     return "".join(_escaped(s.text) if s.weight == 1 else f"({_escaped(s.text)}:{s.weight!r})" for s in segments)
 
 
-def _tokens(clip: Any, text: str, syntax: str) -> Any:
+def _tokens(clip: Clip, text: str, syntax: str) -> Any:
     """The tokens, by stock's own method. The notices are given here, about the text as it was typed."""
     check_prompt(text)
     converted = _in_comfy_syntax(clip, text, syntax)
@@ -80,7 +81,7 @@ def _refuse_what_cannot_apply(controls: Controls, parts: Collection[str], tokens
         notify(f"{part}_strength is not used: this CLIP has no such encoder.")
 
 
-def encode(clip: Any, text: str, controls: Controls) -> tuple[Any, list[str], list[str]]:
+def encode(clip: Clip, text: str, controls: Controls) -> tuple[Any, list[str], list[str]]:
     """The conditioning, the report's lines, and the notices."""
     _check_is_clip(clip)
     with gathering() as notices:
@@ -134,16 +135,16 @@ def _chunk(own: Any, chunk: list[Sequence[Any]]) -> dict[str, Any]:
     return {"tokens": joined, "padding": len(chunk) - len(cells)}
 
 
-def _shown(clip: Any, tokens: Any) -> list[dict[str, Any]]:
+def _shown(clip: Clip, tokens: Any) -> list[dict[str, Any]]:
     used = used_keys(clip, tokens)
     return [
-        {"name": encoder_name(key), "chunks": [_chunk(tokenizer_of(clip.tokenizer, key), chunk) for chunk in chunks]}
+        {"name": title_of(key), "chunks": [_chunk(tokenizer_of(clip.tokenizer, key), chunk) for chunk in chunks]}
         for key, chunks in chunk_lists(tokens)
         if key in used
     ]
 
 
-def token_view(clip: Any, text: str, syntax: str) -> dict[str, Any]:
+def token_view(clip: Clip, text: str, syntax: str) -> dict[str, Any]:
     """Each encoder's tokens, in the form of conditioning/view.py."""
     _check_is_clip(clip)
     with gathering(logged=False) as notices:

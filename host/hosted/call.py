@@ -1,77 +1,71 @@
-"""One call of a hosted model's method, and what it took."""
+"""The state of one call of a hosted CLIP, and the calls of the model's own methods that it leads to."""
 
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ...model_management import CPU
+from ..clip.protocols import Clip, Patcher
 
 ENCODE = "encode_token_weights"
-_IMAGE_ROWS = 1024  # about a megapixel
+_PIXELS_OF_A_ROW = 28 * 28  # the fewest that a vision tower makes one token of
 _FEWEST_ROWS = 256
 
 
-@dataclass
-class Stats:
-    """What one call of a CLIP's method took, and which step ran."""
+@dataclass(eq=False)
+class Call:
+    """A call from a node: of one of the CLIP's public methods or, from another pack, of the model itself."""
 
-    passes: int = 0
-    seconds: float = 0.0
-    device: torch.device = CPU
-    weights: str = "streamed"
-    notices: list[str] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        held = "weights held by ComfyUI" if self.weights == "stock" else "streamed"
-        return f"{self.device}, {held}, {self.seconds:.2f} s" if self.passes else "cache hit"
+    patcher: Patcher
+    clip: Clip | None = None
+    public: Callable[[Clip], Any] | None = None  # makes the same public call on another CLIP
+    code: str | None = None  # a hash of the code that the model runs, once it has been taken
+    running: torch.nn.Module | None = None  # the model that a pass is running on: the skeleton, or stock's
+    has_loaded: bool = False  # whether stock has been asked to load its weights
+    has_moved_weights: bool = False  # whether it then had to bring some onto a GPU
+    has_fallen_back: bool = False
+    is_cached: bool = True  # whether all that it computed went into the cache
 
 
 def _rows_in(value: Any) -> int:
-    if isinstance(value, dict):
-        return _IMAGE_ROWS if "type" in value else sum(map(_rows_in, value.values()))
+    if isinstance(value, torch.Tensor):  # a picture, a video or an embedding
+        return value[..., 0].numel() // (_PIXELS_OF_A_ROW if value.ndim == 4 else 1)
     if isinstance(value, tuple):  # a token with its weight
         return sum(map(_rows_in, value[:1]))
-    if isinstance(value, list):
-        return sum(map(_rows_in, value))
+    if isinstance(value, (dict, list)):
+        return sum(map(_rows_in, value.values() if isinstance(value, dict) else value))
     return 0 if isinstance(value, int) and value == 0 else 1
 
 
 @dataclass(frozen=True)
-class Call:
-    path: str  # of the module, which is empty for the root
+class Invocation:
+    """A call of the model's `encode_token_weights` or `generate`, or of one of its encoders' `encode`."""
+
+    path: str  # of the module, which is empty for the model's root
     method: str
     tokens: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    patcher: Any
-    stats: Stats
-    public: Callable[[Any], Any] | None = None  # repeats, on another CLIP, the public call that led here
-    scope: str | None = None  # a key for the module as it is now
+
+    @classmethod
+    def of(cls, root: torch.nn.Module, path: str, method: str, /, *args: Any, **kwargs: Any) -> "Invocation":
+        if args:
+            return cls(path, method, args[0], args[1:], kwargs)
+        _, name, *_ = inspect.signature(getattr(type(root.get_submodule(path)), method)).parameters
+        return cls(path, method, kwargs.pop(name), (), kwargs)
 
     @property
     def generates(self) -> bool:
         return self.method == "generate"
 
     @property
-    def device(self) -> torch.device:
-        return self.patcher.load_device
-
-    @property
     def rows(self) -> int:
-        """About how many rows the pass will have, for the memory that it needs. Padding of id 0 is mostly left out."""
-        return max(self.own_rows, _FEWEST_ROWS)
-
-    @property
-    def own_rows(self) -> int:
-        """`rows`, with no least number."""
-        return _rows_in(self.tokens)
+        """An estimate of the pass's tokens, for planning its memory. Padding of id 0 is mostly not computed."""
+        return max(_rows_in(self.tokens), _FEWEST_ROWS)
 
     def run_on(self, root: torch.nn.Module, tokens: Any) -> Any:
-        """Call the method of stock's class, and not what is set on the instance."""
-        return self.run_as(root.get_submodule(self.path), tokens)
-
-    def run_as(self, module: torch.nn.Module, tokens: Any) -> Any:
-        """`run_on`, given the called module itself."""
+        """Call the method of stock's class, and not the interceptor that is set on the instance."""
+        module = root.get_submodule(self.path)
         return getattr(type(module), self.method)(module, tokens, *self.args, **self.kwargs)

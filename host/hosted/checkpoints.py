@@ -5,16 +5,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..ahead.upcoming import note_loaded
-from .floor import stock_instead
-from .loading import AS_STOCK
+from ..clip.protocols import Clip
+from ..ui import settings
+from .fallback import AS_STOCK, stock_instead
+from .load import checked_clip
 
 _CLIP = 1  # among the results of stock's function, and among the node's outputs
 _ONLY_THE_CLIP = {"output_model": False, "output_vae": False, "output_clipvision": False, "output_clip": True}
 
 
 def _clip_loader(load: Callable[..., Any], arguments: dict[str, Any]) -> Callable[..., Any]:
-    """Stock's function for checkpoints, in the form of its `load_clip`."""
+    """Return stock's function for checkpoints, in the form of its `load_clip`."""
     takes = inspect.signature(load).parameters
 
     def load_clip(paths: Sequence[str], model_options: Any = None, disable_dynamic: bool = False) -> Any:
@@ -25,25 +26,22 @@ def _clip_loader(load: Callable[..., Any], arguments: dict[str, Any]) -> Callabl
     return load_clip
 
 
-def _hosted_clip(load_clip: Callable[..., Any], path: str) -> tuple[Any, list[str]]:
-    """The CLIP, or None if the file holds no encoder that we know of, and the lines of its report."""
+def _hosted_clip(load_clip: Callable[..., Any], path: str) -> tuple[Clip | None, list[str]]:
+    """Return the CLIP and the lines of its report. There are no lines if the file holds no encoder that we know."""
     try:
-        from .clip import new_clip
         from .files.opening import open_checkpoint
-        from .request import Request
+        from .request import LoadRequest
 
         if (file := open_checkpoint(Path(path))) is None:
             return None, []
-        clip = new_clip(Request((file,), "checkpoint", load_clip, {}))
-        note_loaded(clip, _CLIP)
-        return clip, clip.patcher.hosted.describe(clip.tokenizer)
+        return checked_clip(LoadRequest((file,), "checkpoint", load_clip, {}, weights=settings.switch_weights()))
     except Exception as error:
         failure = error
-    return stock_instead(lambda: load_clip([path]), failure), [AS_STOCK]
+    return stock_instead(lambda: load_clip([path]), failure, may_be_unused=True), [AS_STOCK]
 
 
-def load_checkpoint(load: Callable[..., Any], lines: list[str], *args: Any, **kwargs: Any) -> Any:
-    """In the place of stock's `load_checkpoint_guess_config`, which is `load`. The report is added to `lines`."""
+def load_checkpoint(lines: list[str], load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Stand in for stock's `load_checkpoint_guess_config`, which is `load`. The report is added to `lines`."""
     takes = inspect.signature(load).parameters
     arguments = dict(zip(takes, args, strict=False)) | kwargs
     path = arguments.pop("ckpt_path", None)

@@ -1,194 +1,183 @@
-"""The CLIP of Triptych Load CLIP and of the switch: stock's own object around a skeleton, with stock beneath it."""
+"""The CLIP of Triptych Load CLIP and of the switch: stock's own object, around a model whose weights are lazy."""
 
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import comfy.model_patcher
 import torch
 
-from ...engine.tally import note_pass
+from ...engine.stats import CallStats, measuring
 from ...errors import FinalError, TriptychError
-from ...notices import gathering, log, notify
+from ...model_management import CPU
+from ...notices import gathering, guarded, notify
 from ...tokenizers.syntax import check_prompt
-from .. import folders, messages
-from ..ahead import encoding as ahead
-from ..binding import BindingCLIP, adopted
-from ..loras import lora_notices
-from ..replacing import replaced
-from ..reporting import reported
+from ..clip.binding import BindingCLIP, BindingPatcher, adopted
+from ..clip.lazy import LazyTensor, TensorSource
+from ..clip.loras import lora_notices
+from ..clip.patches import patches_for
+from ..clip.protocols import Clip, Patcher, PatchLists
+from ..compat import running_context
+from ..files import folders
+from ..prefetch import queued
+from ..ui import messages
+from ..ui.report import report_call
 from . import media
-from .call import ENCODE, Stats
-from .floor import cause_of, is_final
+from .call import Call
 from .model import HostedModel
-from .patcher import HostedPatcher
-from .prompts import check_syntax, prompt_notices
-from .request import Request
-from .steps import injected
-from .weights.skeleton import build_skeleton
-
-_OUR_OWN = ("patcher", "cond_stage_model", "stats", "_waiting", "_is_busy")
+from .prompts import check_syntax, length_notices, prompt_notices
+from .request import LoadRequest
+from .stock_clip import injected
+from .streaming.skeleton import build_skeleton
 
 
-@contextmanager
-def _only_for_notices() -> Iterator[None]:
-    """A failure inside costs a notice and not the run, unless it is the prompt's own fault."""
-    try:
-        yield
-    except Exception as error:
-        if is_final(error):
-            raise
-        log.info("Triptych: the prompt could not be checked.", exc_info=True)
+class HostedPatcher(BindingPatcher):
+    @property
+    def hosted(self) -> HostedModel:
+        return self.model.triptych_hosted
+
+    def use_patches(self, hooks: PatchLists) -> None:
+        self.hosted.skeleton.streaming.patches = patches_for("", self.patches, hooks, self.weight_wrapper_patches)
+        self.hosted.bound = adopted(HostedPatcher, self)  # a copy, so that the model keeps no node's patcher alive
+        self.hosted.bound.parent = None
+
+    def lazy_weights(self, patches: PatchLists, hooks: PatchLists) -> dict[str, torch.Tensor]:
+        streaming, own = self.hosted.skeleton.streaming, patches_for("", patches, hooks)
+
+        def lazy(key: str, held: torch.Tensor) -> torch.Tensor:
+            if not isinstance(held, LazyTensor):
+                return held
+            return LazyTensor.of(held.shape, held.dtype, TensorSource(partial(streaming.read, key, own)))
+
+        state = self.model.state_dict()
+        return {key: lazy(key, held) for key, held in state.items() if key not in streaming.missing.shapes}
 
 
 @dataclass(frozen=True)
-class _Waiting:
-    """Notices from tokenising, for the node if it goes on to use the tokens."""
+class _PendingNotices:
+    """Notices from tokenising, which are shown if the same node goes on to use the tokens."""
 
     node: object = None
     on_text: tuple[str, ...] = ()
     on_media: tuple[str, ...] = ()
 
 
-def _can_generate(root: torch.nn.Module) -> bool:
-    """Stock's wrappers all have the method, and only pass the call on."""
-    methods = (getattr(type(module), "generate", None) for module in root.modules())
-    own = [method for method in methods if method is not None and method.__module__ != "comfy.sd1_clip"]
-    return hasattr(root, "generate") and bool(own)
+def _can_generate(root: Any) -> bool:
+    """Stock's wrappers all have the method, and only pass the call on. Qwen2.5-VL has it, but no stop tokens."""
+    for module in root.modules() if hasattr(root, "generate") else ():
+        method = getattr(type(module), "generate", None)
+        lacks_stop_tokens = type(module).__name__ == "Qwen25_7BVLI" and not hasattr(module.model.config, "stop_tokens")
+        if method is not None and method.__module__ != "comfy.sd1_clip" and not lacks_stop_tokens:
+            return True
+    return False
 
 
 class HostedCLIP(BindingCLIP):
-    stats = Stats()  # of the last encode or generation
-    _waiting = _Waiting()
-    _is_busy = False
+    stats = CallStats()  # of the last encode or generation
+    _pending = _PendingNotices()
 
-    def get_models(self) -> list[Any]:
-        """The patchers that hold weights. ComfyUI asks, so that it spares those of the running workflow."""
-        return [twin.clip.patcher for twin in self.patcher.hosted.steps.choice.twins.values()]
+    @property
+    def cond_stage_model(self) -> Any:
+        """A pack's own model, if it has set one. Otherwise it is the patcher's, which SelectCLIPDevice replaces."""
+        own = vars(self)["cond_stage_model"]
+        return self.patcher.model if hasattr(own, "triptych_hosted") else own
+
+    @cond_stage_model.setter
+    def cond_stage_model(self, model: torch.nn.Module) -> None:
+        self.__dict__["cond_stage_model"] = model
+
+    def get_models(self) -> list[Patcher]:
+        """Return the patchers that hold weights. ComfyUI asks, so that it spares those of the running workflow."""
+        return self.patcher.hosted.stock.patchers
 
     def tokenize(self, text: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(text, str):  # some packs pass objects of their own to a tokenizer of their own
             return super().tokenize(text, *args, **kwargs)
-        with _only_for_notices():
+        with guarded("checking the prompt"):
             check_prompt(text)
             check_syntax(self.tokenizer, text)
-        with media.explaining_failures(kwargs):
+        with media.refusing_bad_pictures(kwargs):
             tokens = super().tokenize(text, *args, **kwargs)
-        with _only_for_notices():
-            running = messages.running_context()
-            waiting = self._waiting if self._waiting.node == running else _Waiting(running)
+        with guarded("checking the prompt"):
+            node = running_context()
+            pending = self._pending if self._pending.node == node else _PendingNotices(node)
             on_media = media.unseen(kwargs, tokens, partial(super().tokenize, text, *args))
             on_text = prompt_notices(self, text, tokens, folders.embeddings())
-            self._waiting = _Waiting(running, (*waiting.on_text, *on_text), (*waiting.on_media, *on_media))
+            self._pending = _PendingNotices(node, (*pending.on_text, *on_text), (*pending.on_media, *on_media))
         return tokens
 
-    def _by_stock(self, call: Callable[[Any], Any]) -> Any:
-        """Make the call on stock's own CLIP, with all that nodes have set on this one."""
-        steps = self.patcher.hosted.steps
-        twin = steps.choice.twin(self.patcher)
+    def _on_stock(self, call: Call, use: Callable[[Clip], Any]) -> Any:
+        if self.cond_stage_model is not self.patcher.model:
+            raise TriptychError("Another node has put a model of its own in this CLIP, and it failed.")
         self.patcher.bind_objects()
-        with injected(self.patcher), twin.like(self.patcher, steps.as_built.changes()) as clip:
-            own = {name: value for name, value in vars(self).items() if name not in _OUR_OWN and not callable(value)}
-            stock = adopted(type(clip), clip)
-            vars(stock).update(own)
-            with replaced(steps, "running", twin.root):
-                return call(stock)
+        with injected(self.patcher):
+            return self.patcher.hosted.stock.run(call, self.patcher.hosted.changes(), use)
 
-    def _or_by_stock(self, ours: Callable[[], Any], call: Callable[[Any], Any]) -> Any:
-        """The result of `ours` or, if that fails, of the call on stock's own CLIP."""
-        hosted = self.patcher.hosted
-        try:
+    def _public(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """Run one of stock's public methods on this CLIP, and tell the node what happened."""
+        hosted, ours = self.patcher.hosted, partial(getattr(super(), name), *args, **kwargs)
+        if hosted.current_call is not None:  # one public method calls another
             return ours()
-        except Exception as error:
-            if is_final(error) or hosted.steps.choice.obstacle:
-                raise
-            failure, began = error, time.perf_counter()
-        try:
-            result = self._by_stock(call)
-        except Exception as error:
-            if isinstance(failure, TriptychError) and not is_final(error):
-                raise failure from error
-            raise
-        hosted.steps.check(result, {}, generated=False, final=True)
-        notify(f"ComfyUI itself ran {hosted.request.label}, with no streaming and no cache: {cause_of(failure)}.")
-        note_pass(self.patcher.load_device, "held by ComfyUI")
-        hosted.stats = Stats(1, time.perf_counter() - began, self.patcher.load_device, "stock")
-        return result
-
-    def _public(self, name: str, root_method: str, *args: Any, **kwargs: Any) -> Any:
-        """Run one of stock's public methods, which leads to this method of the root, and tell the node about it."""
-        hosted = self.patcher.hosted
-
-        def call(clip: Any) -> Any:
-            return getattr(clip, name)(*args, **kwargs)
-
-        def ours() -> Any:
-            with replaced(hosted, "public", {root_method: call}):
-                return getattr(super(HostedCLIP, self), name)(*args, **kwargs)
-
-        if self._is_busy:  # one public method calls another
-            return ours()
-        if ahead.is_looking():  # a queued node's call, whose faults and notices are for its own job
-            with replaced(hosted, "stats", Stats()):
-                return ours()
-        waiting, self._waiting, hosted.stats = self._waiting, _Waiting(), Stats()
-        with gathering() as notices, replaced(self, "_is_busy", True):
-            with suppress(Exception):
-                if waiting.node == messages.running_context():
-                    notify(*waiting.on_text, *waiting.on_media)
-                notify(*lora_notices(self.patcher))
-            with media.explaining_failures(args[:1]), reported(hosted.name):
-                result = self._or_by_stock(ours, call)
-        self.stats, hosted.stats = hosted.stats, Stats()
-        self.stats.notices = notices
-        with suppress(Exception):
+        public = methodcaller(name, *args, **kwargs)
+        call, pending, self._pending = Call(self.patcher, self, public), self._pending, _PendingNotices()
+        with gathering() as notices, measuring() as stats:
+            if pending.node == running_context():
+                notify(*pending.on_text, *pending.on_media)
+            notify(*lora_notices(self.patcher))
+            if self.cond_stage_model is not hosted.root:
+                notify(f"{hosted.request.label} is not cached: another node has put a model of its own in this CLIP.")
+            result = hosted.serve(call, ours, partial(self._on_stock, call, public))
+            with guarded("checking the prompt's length"):
+                notify(*length_notices(self.tokenizer, result))
+        self.stats = replace(stats, notices=notices)
+        report_call(hosted.skeleton.runner.name, self.stats)
+        with guarded("showing notices"):
             messages.show_on_node(notices)
+        if self.patcher.load_device != CPU:
+            with guarded("encoding queued prompts"):
+                queued.after_call(self, stats.seconds if call.has_moved_weights and call.is_cached else 0)
         return result
 
     def encode_from_tokens(self, *args: Any, **kwargs: Any) -> Any:
-        return self._public("encode_from_tokens", ENCODE, *args, **kwargs)
+        return self._public("encode_from_tokens", *args, **kwargs)
 
     def encode_from_tokens_scheduled(self, *args: Any, **kwargs: Any) -> Any:
-        return self._public("encode_from_tokens_scheduled", "", *args, **kwargs)  # it may call the root many times
+        return self._public("encode_from_tokens_scheduled", *args, **kwargs)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        self._waiting = replace(self._waiting, on_text=())  # an instruction to a language model is no image prompt
-        if not _can_generate(self.cond_stage_model) and not any(
-            "generate" in name for name in self.patcher.object_patches
-        ):
+        self._pending = replace(self._pending, on_text=())  # an instruction to a language model is no image prompt
+        is_patched = any("generate" in name for name in self.patcher.object_patches)
+        if not is_patched and not _can_generate(self.cond_stage_model):
             raise FinalError(
                 f"{self.patcher.hosted.request.label} cannot write text: it only encodes prompts. "
                 "For this node, load a language model such as Qwen3.5, Qwen3-VL or Gemma 4."
             )
-        return self._public("generate", "generate", *args, **kwargs)
-
-    def _is_quantised_for_stock(self) -> bool:
-        hosted = self.patcher.hosted
-        is_quantised = any(weight.format.plain_dtype is None for weight in hosted.streaming.source.weights.values())
-        return is_quantised and hosted.steps.choice.obstacle is None
+        return self._public("generate", *args, **kwargs)
 
     def get_sd(self) -> dict[str, torch.Tensor]:
-        """The patched weights. Those of a quantised file are stock's to give, since it saves them in their format."""
+        """Return the patched weights. Those of a quantised file come from stock, which saves them in their format."""
 
-        def by_stock(clip: Any) -> Any:
+        def by_stock(clip: Clip) -> dict[str, torch.Tensor]:
             clip.load_model()
             return getattr(clip, "state_dict_for_saving", clip.get_sd)()
 
-        if self._is_quantised_for_stock():
-            with suppress(TriptychError):  # stock misreads the file
-                return self._by_stock(by_stock)
+        weights = self.patcher.hosted.skeleton.streaming.source.weights.values()
+        if any(weight.format.plain_dtype is None for weight in weights):
+            with suppress(TriptychError):  # stock cannot read the file, or misreads it
+                return self._on_stock(Call(self.patcher, self), by_stock)
         return super().get_sd()
 
     def get_key_patches(self) -> Any:
         if self.patcher.hosted.skeleton.unstreamable:
-            return self._by_stock(lambda clip: clip.get_key_patches())
+            return self._on_stock(Call(self.patcher, self), methodcaller("get_key_patches"))
         return super().get_key_patches()
 
 
-def new_clip(request: Request) -> HostedCLIP:
+def new_clip(request: LoadRequest) -> HostedCLIP:
     stocks, skeleton = build_skeleton(request)
     if type(stocks.patcher).__module__ != comfy.model_patcher.__name__:
         raise TriptychError(f"its patcher is a {type(stocks.patcher).__name__}, which Triptych does not know")
@@ -197,8 +186,10 @@ def new_clip(request: Request) -> HostedCLIP:
     clip.patcher.cached_patcher_init = _new_patcher, (request,)  # for SelectCLIPDevice
     vars(skeleton.root)["triptych_hosted"] = HostedModel(request, skeleton, clip.patcher.load_device)
     clip.patcher.bind()
+    # The model is in a reference cycle. The garbage collector would free stock's weights late, at any moment.
+    weakref.finalize(clip.patcher, clip.patcher.hosted.stock.release).atexit = False
     return clip
 
 
-def _new_patcher(request: Request, **ignored: Any) -> HostedPatcher:
+def _new_patcher(request: LoadRequest, **ignored: Any) -> HostedPatcher:
     return new_clip(request).patcher

@@ -1,12 +1,11 @@
 """The code that a hosted result depends on: ComfyUI's files, and whatever now stands in its modules and classes."""
 
-import dis
 import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
-from itertools import pairwise
+from importlib import metadata
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -35,14 +34,21 @@ _NEVER_IN_A_PASS = re.compile(r"state_dict|^(__init__|__repr__|load_sd|reset_par
 PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
 
 
+def _version_of(library: str) -> str:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:  # it is absent, or installed under another name
+        return str(getattr(sys.modules.get(library), "__version__", None))
+
+
 def host_code() -> str:
-    """A hash of ComfyUI's files, flags and libraries. Size and time are what Python itself reloads a module by."""
+    """Hash ComfyUI's files, flags and libraries. Size and time are what Python itself reloads a module by."""
     files = []
     for folder, children, names in os.walk(_COMFY):
         children[:] = sorted(child for child in children if child != "__pycache__")
         stats = [(name, os.stat(os.path.join(folder, name))) for name in sorted(names)]
         files += [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
-    versions = [str(getattr(sys.modules.get(name), "__version__", None)) for name in _LIBRARIES]
+    versions = [_version_of(name) for name in _LIBRARIES]
     flags = sorted((name, str(value)) for name, value in vars(args).items() if any(f in name for f in _NUMERIC_FLAGS))
     return digest(files, versions, flags)
 
@@ -52,7 +58,7 @@ HOST_CODE = host_code()  # at import, so that it describes the code that runs an
 
 @cache
 def _pack_of(module: str, file: str | None) -> str | None:
-    """None for a module of ComfyUI, Python, a library or Triptych. For any other, a name that the user will know.
+    """Name the pack that a module belongs to. Return None for one of ComfyUI, Python, a library or Triptych.
 
     It goes by the module, since in the portable build a function of Python's own has a bare file name.
     """
@@ -72,14 +78,14 @@ def _refuse_foreign(namespace: Mapping[str, Any], name: str) -> None:
 
 
 def class_name(kind: type) -> str:
-    """The name of a class that is no other pack's. For one that is, this raises NoIdentity."""
+    """Return a class's full name, or raise NoIdentity if it is another pack's."""
     module = sys.modules.get(kind.__module__)
     _refuse_foreign({"__name__": kind.__module__} if module is None else vars(module), kind.__qualname__)
     return f"{kind.__module__.removeprefix(_OURS)}.{kind.__qualname__}"  # our own name is that of our folder
 
 
 def function_name(function: FunctionType) -> str:
-    """As `class_name`. A decorator can copy a function's name and module, but not the globals that it runs in."""
+    """Do as `class_name` does. A decorator can copy a function's name, but not the globals that it runs in."""
     code = function.__code__
     _refuse_foreign(function.__globals__, code.co_name)
     name = f"{str(function.__globals__.get('__name__')).removeprefix(_OURS)}.{code.co_name}:{code.co_firstlineno}"
@@ -89,7 +95,7 @@ def function_name(function: FunctionType) -> str:
 
 
 def enclosed(function: FunctionType) -> list[Any]:
-    """The values that it carries along: those of its closure, and its defaults."""
+    """Return the values of a function's closure, and its defaults."""
     values = list(function.__defaults__ or ())
     for cell in function.__closure__ or ():
         try:
@@ -116,7 +122,7 @@ def _is_followed(module: str) -> bool:
 
 
 class _Walk:
-    """From classes to their methods, and on to whatever ComfyUI's functions name. Of data, only constants count."""
+    """Follows classes to their methods, and on to whatever ComfyUI's functions name. Of data, only constants count."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -137,7 +143,7 @@ class _Walk:
                         self.value(name, value)
 
     def _named(self, namespace: Mapping[str, Any], names: tuple[str, ...], depth: int = 0) -> None:
-        """A function's names may be globals, or the parts of one such as torch.nn.functional.linear."""
+        """Follow the names that a function uses: globals, or the parts of one such as torch.nn.functional.linear."""
         for name in names:
             if name not in namespace:
                 continue
@@ -179,21 +185,24 @@ class _Walk:
             self.value(name, getattr(value, "__dict__", {}).get("__wrapped__"))
 
 
-def _returns_nothing(function: Any) -> bool:
-    steps = pairwise(dis.get_instructions(function))
-    returned = [one if one.opname == "RETURN_CONST" else before for before, one in steps if "RETURN_" in one.opname]
-    return all("CONST" in step.opname and step.argval is None for step in returned)
+def describe_code(held: Iterable[object]) -> list[str]:
+    """List the functions and constants that these classes and functions can reach.
 
-
-def describe_code(classes: Iterable[type], patched: bool) -> list[str]:
-    """The functions and constants that these classes can reach. Another pack's code among them raises NoIdentity."""
+    Another pack's code among them raises NoIdentity, and so does any hook on all modules.
+    """
     walk = _Walk()
-    for kind in classes:
-        walk.members(kind)
-    for module, name in _FOR_PATCHES.items() if patched else ():
-        walk.value(name, getattr(sys.modules.get(module), name, None))
+    for value in held:
+        if isinstance(value, type):
+            walk.members(value)
+        else:
+            walk.value("held", value)
     own = vars(torch.nn.modules.module)
     for hook in [*own["_global_forward_hooks"].values(), *own["_global_forward_pre_hooks"].values()]:
-        is_a_profilers = type(hook) is FunctionType and _returns_nothing(hook)  # known by its code alone
-        walk.value("hook", hook.__code__.co_code if is_a_profilers else hook)
+        walk.value("hook", hook)  # this names the pack, if it can
+        raise NoIdentity("another pack has a hook on every layer")
     return walk.lines
+
+
+def describe_patching() -> list[str]:
+    """List the code by which ComfyUI applies a LoRA, as `describe_code` does."""
+    return describe_code([getattr(sys.modules.get(module), name, None)] for module, name in _FOR_PATCHES.items())

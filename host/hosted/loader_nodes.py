@@ -6,18 +6,14 @@ from typing import Any
 
 import nodes
 
-from .. import options
-from ..graphs import declared_inputs
+from ..compat import method_of
+from ..graph import declared_inputs
+from ..ui import settings
 
 LEAVE_OUT = "[stock]"  # in a loader's title
 ENCODER, CHECKPOINT, GGUF = "encoder", "checkpoint", "gguf"
 _CHECKPOINT_LOADERS = ("CheckpointLoaderSimple", "unCLIPCheckpointLoader")
 _GGUF_LOADERS = tuple(f"{count}CLIPLoaderGGUF" for count in ("", "Dual", "Triple", "Quadruple"))
-
-
-def method_of(kind: Any) -> str:
-    """The name of the method that runs a node."""
-    return "execute" if hasattr(kind, "define_schema") else kind.FUNCTION
 
 
 def _is_comfyuis(kind: Any) -> bool:
@@ -31,7 +27,7 @@ def _makes_a_clip(kind: Any) -> bool:
 
 
 def sort_of(name: str, kind: Any) -> str | None:
-    """ENCODER, CHECKPOINT or GGUF, for a loader that a switch can take over."""
+    """Return ENCODER, CHECKPOINT or GGUF for a loader that a switch can take over."""
     if "Loader" not in name or inspect.iscoroutinefunction(getattr(kind, method_of(kind))):
         return None
     if name in _GGUF_LOADERS:
@@ -43,8 +39,8 @@ def sort_of(name: str, kind: Any) -> str | None:
     return ENCODER if tuple(kind.RETURN_TYPES) == ("CLIP",) and _makes_a_clip(kind) else None
 
 
-def toggle_for(sort: str) -> options.Toggle:
-    return options.GGUF_SWITCH if sort == GGUF else options.SWITCH
+def toggle_for(sort: str) -> settings.Toggle:
+    return settings.GGUF_SWITCH if sort == GGUF else settings.SWITCH
 
 
 def is_left_out(node: Mapping[str, Any]) -> bool:
@@ -52,14 +48,14 @@ def is_left_out(node: Mapping[str, Any]) -> bool:
 
 
 def why_left_alone(node: Mapping[str, Any]) -> str | None:
-    """For a node of a graph that loads a text encoder, and that no switch takes over."""
+    """Return why no switch takes over this node of a graph, if it loads a text encoder."""
     name = node.get("class_type", "")
     kind = nodes.NODE_CLASS_MAPPINGS.get(name)
     if kind is None or name.startswith("Triptych") or not _makes_a_clip(kind):
         return None
     if (sort := sort_of(name, kind)) is not None and toggle_for(sort).is_on():
         return f"its title holds {LEAVE_OUT}" if is_left_out(node) else None
-    if not options.SWITCH.is_on():
+    if not settings.SWITCH.is_on():
         return None
     if sort == GGUF:
         return "ComfyUI-GGUF's loaders have a setting of their own, under Settings > Triptych"

@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from ...engine.values import tensors_in
 from ...errors import FinalError
 
 _NAMES = {"image": "picture", "images": "picture", "video": "video", "audio": "sound"}  # by stock's argument
+_SHORTEST_SIDE, _LONGEST_RATIO = 32, 20
 
 
 def unseen(arguments: Mapping[str, Any], tokens: Any, tokenize: Callable[..., Any]) -> list[str]:
-    """Notices for those among `tokenize`'s arguments that left no trace in the tokens."""
+    """Return notices for those of `tokenize`'s arguments that left no trace in the tokens."""
     given, count = [name for name in _NAMES if tensors_in(arguments.get(name))], len(tensors_in(tokens))
 
     def leaves_a_trace(name: str) -> bool:
@@ -26,25 +29,38 @@ def unseen(arguments: Mapping[str, Any], tokens: Any, tokenize: Callable[..., An
     return [f"The model never gets the {_NAMES[name]}. {advice}" for name in given if not leaves_a_trace(name)]
 
 
-def _has_a_grey_picture(value: Any) -> bool:
-    """Whether a picture among the arguments or tokens has no three colours. A mask has three dimensions."""
+def _pictures_in(value: Any) -> list[torch.Tensor]:
+    """Return the pictures and videos among `tokenize`'s arguments, or among tokens."""
     if isinstance(value, dict):
-        pictures = [value.get(name) for name in ("image", "images", "video")]
-        pictures.append(value.get("data") if value.get("type") == "image" else None)
-        is_grey = any(one.ndim == 3 or (one.ndim == 4 and one.shape[-1] < 3) for one in tensors_in(pictures))
-        return is_grey or any(map(_has_a_grey_picture, value.values()))
-    return isinstance(value, (list, tuple)) and any(map(_has_a_grey_picture, value))
+        own = [value.get(name) for name in ("image", "images", "video")]
+        own.append(value.get("data") if value.get("type") in ("image", "video") else None)
+        return tensors_in(own) or _pictures_in(list(value.values()))
+    return [one for item in value for one in _pictures_in(item)] if isinstance(value, (list, tuple)) else []
+
+
+def _fault_of(picture: torch.Tensor) -> str | None:
+    """Say what is unusual about a picture, and what to do. A mask has three dimensions."""
+    if picture.ndim == 3 or (picture.ndim == 4 and picture.shape[-1] < 3):
+        return (
+            "needs a picture in colour, and was given one with a single channel, such as a mask. "
+            "Connect the IMAGE output of Load Image, or put a Convert Mask to Image node before this one"
+        )
+    if picture.ndim == 4 and picture.shape[-1] > 3:
+        return "cannot take a picture with an alpha channel. Put a Split Image with Alpha node before this one"
+    if picture.ndim != 4 or not picture.is_floating_point() or not len(picture):
+        return f"was given something of shape {list(picture.shape)} as a picture. Connect the output of Load Image"
+    height, width = picture.shape[1:3]
+    if min(height, width) < _SHORTEST_SIDE or max(height, width) > _LONGEST_RATIO * min(height, width):
+        return f"cannot take a picture of {width} by {height} pixels. Scale or crop it to a more usual shape"
+    return None
 
 
 @contextmanager
-def explaining_failures(inputs: Any) -> Iterator[None]:
-    """Some models take a picture of one channel. When one fails on it, the error says so."""
+def refusing_bad_pictures(inputs: Any) -> Iterator[None]:
+    """Blame a failure on an unusual picture, if there is one, so that no fallback is tried. Some models take those."""
     try:
         yield
-    except (IndexError, ValueError, RuntimeError) as error:
-        if not _has_a_grey_picture(inputs):
-            raise
-        raise FinalError(
-            "This model needs a picture in colour, and was given one with a single channel, such as a mask. "
-            "Connect the IMAGE output of Load Image, or put a Convert Mask to Image node before this one."
-        ) from error
+    except (ArithmeticError, IndexError, ValueError, RuntimeError) as error:
+        if fault := next(filter(None, map(_fault_of, _pictures_in(inputs))), None):
+            raise FinalError(f"This model {fault}.") from error
+        raise

@@ -1,8 +1,8 @@
-"""A hosted model: stock's own classes, whose calls all go one way: guard, key, cache, and else a pass."""
+"""A hosted model. Each call of it gets a route, asks the cache, and on a miss runs one pass or else the fallback."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import traceback
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,184 +10,168 @@ from typing import Any
 import comfy.model_management as management
 import torch
 
-from ...engine.cache import CACHE, Entries
+from ...engine import selfcheck
+from ...engine.cache import CACHE
 from ...engine.hashing import NoIdentity, digest
-from ...engine.joint.queued import Missed, QueuedPass, noted_passes
 from ...engine.values import map_tensors
-from ...errors import is_interrupt
-from ...model_management import exact_arithmetic, release_freed_memory
-from ...notices import notify
-from ..patches import patches_for
-from . import code, settings
-from .call import ENCODE, Call, Stats
-from .floor import cause_of, is_final
-from .following import queued_pass
-from .naming import model_name, purpose
-from .request import Request
-from .settings import Entrance
+from ...errors import FinalError, TriptychError, is_final
+from ...model_management import exact_arithmetic, is_out_of_ram, release_freed_memory
+from ...notices import cause_of, notify
+from ..clip.protocols import Patcher
+from . import media
+from .cache_key import ModelKey
+from .call import ENCODE, Call, Invocation
+from .checks import check_result
+from .passes import held_pass, streamed_pass
+from .request import LoadRequest
+from .route import Route, choose_route
 from .shortcuts import sequences
-from .snapshot import Change, undo
-from .steps import Steps
-from .weights.skeleton import Skeleton
+from .snapshot import Change, Interceptor, Snapshot
+from .stock_clip import StockClip
+from .streaming.quantised_matmul import Probes
+from .streaming.skeleton import Skeleton
 
-_WAYS = {
-    "streamed": "Weights are read from the file as they are needed",
-    "stock": "Weights are held by ComfyUI",
-    "auto": "Weights are held by ComfyUI when there is room, and otherwise read from the file",
-}
+_current_call: ContextVar[Call | None] = ContextVar("triptych_call", default=None)
 
 
-def _numerics(device: torch.device) -> tuple[object, ...]:
-    """What decides the arithmetic on this device, of all that `exact_arithmetic` leaves as it is."""
-    dtypes = management.text_encoder_dtype(device), management.should_use_bf16(device), torch.get_default_dtype()
-    return device.type, *dtypes, getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", None)
+def _state_for_a_copy(module: torch.nn.Module) -> dict[str, Any]:
+    """Return a module's attributes without ours, so that a pack's copy of it is a plain module of stock's."""
+    return {name: v for name, v in vars(module).items() if type(v) is not Interceptor and "triptych" not in name}
 
 
 class HostedModel:
-    def __init__(self, request: Request, skeleton: Skeleton, device: torch.device) -> None:
-        self.request, self.skeleton, self.root, self.streaming = request, skeleton, skeleton.root, skeleton.streaming
-        self.device = device
-        self.bound: Any = None  # the patcher that was bound last
-        self.public: dict[str, Callable[[Any], Any]] = {}  # by the root's method: repeats the running public call
-        self.stats = Stats()
-        self._in_call = False
-        self._unplanned = 0  # counts the passes whose result may not be cached
-        self._notes: list[Change] = []  # what the model left on itself in its last call
+    bound: Patcher  # the clone that was bound last, for packs that call the model directly
+
+    def __init__(self, request: LoadRequest, skeleton: Skeleton, device: torch.device) -> None:
+        self.request, self.skeleton, self.root = request, skeleton, skeleton.root
+        self.stock = StockClip(request, skeleton, device)
+        self.probes = Probes(skeleton, needed=self.stock.obstacle is None)
+        self.failures: dict[str, str] = {}  # by the method whose usual route has failed: the notice that says so
         self._stateless = sequences.paths_in(self.root)
-        self._is_all_stateless = sequences.are_all_of(self.root, self._stateless)
-        # They are set on the instances, so the classes stay stock's for whoever asks.
+        self.root_only_joins = sequences.are_all_of(self.root, self._stateless)
+        # Interceptors are set on the instances, so the classes stay stock's for whoever asks.
         for path, module in self.root.named_modules():
-            if path and hasattr(module, "process_tokens"):  # packs call an encoder of the model directly
-                module.encode = Entrance(self._enter, path, "encode")
-        for method in (ENCODE, "generate"):
-            if hasattr(self.root, method):
-                setattr(self.root, method, Entrance(self._enter, "", method))
-        self.name = model_name(request, self.root)
-        self.steps = Steps(request, skeleton, device, self.name)
+            methods = ("encode",) if hasattr(module, "process_tokens") else ()
+            for method in methods if path else (ENCODE, "generate"):
+                if hasattr(module, method):
+                    vars(module)[method] = Interceptor(self._intercept, path, method)
+                    vars(module)["__getstate__"] = Interceptor(_state_for_a_copy, module)
+        self.as_built = Snapshot(self.root)
+        self.key = ModelKey(request, skeleton, self.as_built)
 
-    def describe(self, tokenizer: object) -> list[str]:
-        """The loader's report, with its notices. Stock often ignores the type, so this says what it really built."""
-        notify(*self.skeleton.notices, *(notice for file in self.request.files for notice in file.notices()))
-        lines = [self.name + purpose(self.request, tokenizer)]
-        for file in dict.fromkeys(stored.file for stored in self.skeleton.origins.values()):
-            own = [stored.weight for stored in self.skeleton.origins.values() if stored.file is file]
-            formats = Counter[str]()
-            for weight in own:
-                formats[weight.format.name] += weight.stored.size
-            lines.append(f"{file.label}, {formats.most_common(1)[0][0]}")
-        way = "streamed" if self.request.weights == "auto" and self.device.type == "cpu" else self.request.weights
-        return [*lines, f"Runs on {self.device}. {_WAYS['stock' if self.skeleton.unstreamable else way]}"]
+    @property
+    def current_call(self) -> Call | None:
+        call = _current_call.get()
+        return call if call is not None and call.patcher.model is self.root else None
 
-    def _scope(self, path: str, patcher: Any) -> str:
-        """A key for all that this module's result depends on, but for its input."""
-        request, edits = self.request, self.streaming.edits
-        if path and edits.patches is not None:  # a LoRA on one encoder leaves the others' entries valid
-            edits = replace(edits, patches=patches_for(f"{path}.", edits.patches.ordinary, edits.patches.hooks))
-        if patcher.injections or (patches := edits.digest) is None:
-            raise NoIdentity("it is merged with another model, or has a bypass LoRA or a like patch")
-        model = settings.describe(self.root.get_submodule(path), bool(edits), unused=ENCODE)
-        holders = request.weights, self.steps.choice.obstacle is None, self.steps.choice.probes.are_on
-        options = request.precision, holders, _numerics(patcher.load_device)
-        return digest(code.HOST_CODE, request.identity, options, path, patches, model)
+    def changes(self) -> list[Change]:
+        """Return what nodes have done to the model, with the weights that they have written to or kept a view of."""
+        changes = self.as_built.changes()
+        for key, values in self.skeleton.streaming.held.items():
+            *modules, name = key.split(".")
+            place = (*(step for module in modules for step in ("_modules", module)), "_parameters")
+            changes.append(Change(place, name, values, torch.nn.Parameter(values, requires_grad=False)))
+        return changes
 
-    @contextmanager
-    def _guarded(self, patcher: Any) -> Iterator[None]:
-        """Around a call from outside. It starts from the model as nodes have set it, with no notes of the last."""
-        if self._in_call:
-            yield
-            return
-        self.request.verify()
-        undo(self._notes, self.root)
-        self._notes, self._in_call = [], True
+    def serve(self, call: Call, ours: Callable[[], Any], fallback: Callable[[], Any]) -> Any:
+        """Make a call that comes from a node."""
+        token = _current_call.set(call)
         try:
-            self.streaming.missing.read.clear()
-            self.streaming.let_go()
-            with exact_arithmetic(patcher.load_device):
-                yield
+            self.skeleton.streaming.start_call()
+            return self._with_fallback(call, ours, lambda failure: fallback())
         finally:
-            self._in_call = False
+            _current_call.reset(token)
 
-    def _enter(self, path: str, method: str, *args: Any, **kwargs: Any) -> Any:
-        """In the place of the root's encode and generate, and of each encoder's own encode."""
-        tokens = args[0] if args else kwargs.pop(next(iter(kwargs)))
-        call = Call(path, method, tokens, args[1:], kwargs, self.bound, self.stats, self.public.get(method))
-        if self.steps.running is not None:
-            return call.run_on(self.steps.running, tokens)
-        with self._guarded(call.patcher):
-            result = self._cached(call)
-        return map_tensors(result, lambda tensor: tensor.to(management.intermediate_device()))
-
-    def _cached(self, call: Call) -> Any:
-        """The root's result is cached whole, since some models keep state between their encoder and their root."""
+    def _with_fallback(self, call: Call, ours: Callable[[], Any], fallback: Callable[[Exception], Any]) -> Any:
+        """Return the result of `ours` or, if that fails and stock might not, of the fallback. It is tried only once."""
         try:
-            call = replace(call, scope=self._scope(call.path, call.patcher))
-            key = digest(call.scope, call.method, call.tokens, call.args, call.kwargs)
+            return ours()
+        except Exception as error:
+            if is_final(error) or call.has_fallen_back:
+                raise
+            failure, call.has_fallen_back = error, True
+        traceback.clear_frames(failure.__traceback__)  # they hold the failed pass's tensors
+        try:
+            result = fallback(failure)
         except Exception as error:
             if is_final(error):
                 raise
-            reason = str(error) if isinstance(error, NoIdentity) else cause_of(error)
-            if noted_passes() is not None:
-                raise Missed from None
-            if not self._passes_on(call):
-                notify(f"{self.request.label} is not cached: {reason}.")
-            return self._computed(call)[0]
-        is_by_sequence = call.path in self._stateless and not call.args and not call.kwargs
-        if (noted := noted_passes()) is not None:
-            return self._only_from_the_cache(call, key, is_by_sequence, noted)
-        if is_by_sequence:
-            return sequences.encode_cached(call, self._computed)
-        return CACHE.fetch(None if call.path else key, lambda: self._computed(call))
+            if is_out_of_ram(error):
+                label = self.request.label
+                raise FinalError(f"There is not enough free RAM to run {label}. Close other programs.") from error
+            raise (failure if isinstance(failure, TriptychError) or self.stock.obstacle else error) from None
+        notify(self._notice_of(failure))
+        call.has_fallen_back = False  # the call's next encoder may need it too
+        return result
 
-    def _only_from_the_cache(self, call: Call, key: str, is_by_sequence: bool, noted: list[QueuedPass]) -> Any:
-        """Note the passes that the call needs, and raise Missed if there are any."""
+    def _notice_of(self, failure: Exception) -> str:
+        way = "streamed without its shortcuts" if self.stock.obstacle or is_out_of_ram(failure) else "held by ComfyUI"
+        return f"{self.request.label} was {way}, after a quicker way failed: {cause_of(failure)}."
 
-        def note(call: Call, keys: list[str], entries: Callable[[Any], Entries]) -> None:
-            noted.append(queued_pass(self.steps, self.streaming, call, keys, entries))
+    def _intercept(self, path: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Stand in for the root's encode and generate, and for each encoder's own encode."""
+        invocation, call = Invocation.of(self.root, path, method, *args, **kwargs), self.current_call
+        if call is None:
+            call = Call(self.bound)
+            fallback = partial(held_pass, self, call, invocation, Route("stock"))
+            return self.serve(call, partial(self._invoke, call, invocation), fallback)
+        if call.running is not None:
+            return invocation.run_on(call.running, invocation.tokens)
+        return self._invoke(call, invocation)
 
-        def for_some(call: Call) -> tuple[Any, bool]:
-            keys = sequences.keys_of(call)
-            note(call, keys, partial(sequences.entries, keys))
-            raise Missed
+    def _invoke(self, call: Call, invocation: Invocation) -> Any:
+        changes = self.changes()
+        if invocation.method == ENCODE and self.root_only_joins and not any(one.replaces_weights for one in changes):
+            result = invocation.run_on(self.root, invocation.tokens)  # each encoder is intercepted in its turn
+            check_result(self.skeleton, result, {}, generated=False, final=True)
+            return result
+        self.request.verify()
+        route = choose_route(self, call, invocation, changes)
+        notify(*route.reasons)
+        with exact_arithmetic(call.patcher.load_device):
+            result = self._cached(invocation, route, partial(self._compute, call, route, changes))
+        return map_tensors(result, lambda tensor: tensor.to(management.intermediate_device()))
 
-        def for_the_root() -> tuple[Any, bool]:
-            if not self._passes_on(call):
-                note(call, [key], lambda result: {key: result})
-                raise Missed
-            try:
-                result, may_keep = self._computed(call)
-            except Exception as error:  # the root may not take to the stand-ins
-                if not noted or is_interrupt(error):
-                    raise
-            if noted:
-                raise Missed
-            return result, may_keep
-
-        if not call.path:
-            return CACHE.fetch(key, for_the_root)
-        if not is_by_sequence:
-            raise Missed
+    def _cached(self, invocation: Invocation, route: Route, compute: Callable[[Invocation], tuple[Any, bool]]) -> Any:
+        """Cache CLIP and T5 by sequence. Cache other models whole, since some pass state from encoder to root."""
+        is_by_sequence = invocation.path in self._stateless and not invocation.args and not invocation.kwargs
+        if route.key is None or (invocation.path and not is_by_sequence):
+            return compute(invocation)[0]
         try:
-            return sequences.encode_cached(call, for_some)
-        except Missed:  # the root goes on, so that its other encoders' passes are noted too
-            return sequences.stand_in(self.root.get_submodule(call.path), call)
+            key = digest(route.key, invocation.method, invocation.tokens, invocation.args, invocation.kwargs)
+        except NoIdentity as reason:
+            notify(f"{self.request.label} is not cached: {reason}.")
+            return compute(invocation)[0]
+        if is_by_sequence:
+            return sequences.encode_cached(
+                route.key, invocation.tokens, lambda t: compute(replace(invocation, tokens=t))
+            )
+        return CACHE.fetch(key, partial(compute, invocation))
 
-    def _passes_on(self, call: Call) -> bool:
-        """Whether the call only joins the outputs of encoders, each of which comes through `_enter` itself."""
-        return call.method == ENCODE and self._is_all_stateless
+    def _compute(self, call: Call, route: Route, changes: Sequence[Change], invocation: Invocation) -> tuple[Any, bool]:
+        """Run one pass. Return its result, and whether that may be cached under the route's key."""
+        random_state = torch.get_rng_state()
 
-    def _computed(self, call: Call) -> tuple[Any, bool]:
-        """The result, and whether it may be cached."""
-        before, random_state, unplanned = self.steps.as_built.changes(), torch.get_rng_state(), self._unplanned
-        if self._passes_on(call):
-            result, as_planned = call.run_on(self.root, call.tokens), True
-            self.steps.check(result, {}, generated=False, final=True)
-        else:
-            result, as_planned = self.steps.run(call, before)
-        if not as_planned or not torch.equal(random_state, torch.get_rng_state()):
-            self._unplanned += 1
-        notes = self.steps.as_built.changes_since(before) if call.scope else []  # a pack's code may need its own
-        self._notes += notes
-        if not call.path:
-            release_freed_memory()
-        root_needs_notes = bool(call.path and notes)
-        return result, self._unplanned == unplanned and not root_needs_notes
+        def run(route: Route) -> tuple[Any, bool]:
+            try:
+                with media.refusing_bad_pictures(invocation.tokens):
+                    if route.weights == "stock":
+                        return held_pass(self, call, invocation, route), selfcheck.is_sound(call.patcher.load_device)
+                    result, device = streamed_pass(self, call, invocation, route)
+                    return result, device == call.patcher.load_device
+            finally:
+                if route.key is not None and not invocation.path:  # some models leave notes on themselves
+                    self.as_built.restore(self.root, changes)
+                release_freed_memory()
+
+        def fall_back(failure: Exception) -> tuple[Any, bool]:
+            cannot_hold = self.stock.obstacle or is_out_of_ram(failure)
+            result, may_cache = run(Route("streamed" if cannot_hold else "stock", route.key))
+            is_the_routes_fault = not is_out_of_ram(failure) and not (cannot_hold and route.weights == "stock")
+            if is_the_routes_fault and not self.request.is_away:
+                self.failures[invocation.method] = self._notice_of(failure)
+            return result, may_cache and self.skeleton.streaming.patches is None
+
+        result, may_cache = self._with_fallback(call, partial(run, route), fall_back)
+        call.is_cached &= may_cache and route.key is not None and torch.equal(random_state, torch.get_rng_state())
+        return result, call.is_cached

@@ -1,19 +1,26 @@
 """What users call the models in a loader's files."""
 
+from collections import Counter
+from typing import TYPE_CHECKING
+
 import torch
 
-from ...configs.pairings import MUSIC, PAIRINGS, PROJECTION, TITLES
+from ...configs.known_models import MUSIC, PROJECTION, TITLES, title_of
+from ...configs.pairings import PAIRINGS
+from ...notices import notify
 from .files.encoder_file import EncoderFile, stocks_model
 from .files.opening import LTX_PROJECTION
-from .prompts import encoder_name
-from .request import Request
+from .request import LoadRequest
+
+if TYPE_CHECKING:
+    from .clip import HostedCLIP
 
 _BIAS_OF_BLOCK_1 = "encoder.block.1.layer.0.SelfAttention.relative_attention_bias.weight"  # T5 has one for all blocks
 _MULTILINGUAL = {"T5_XXL": "UMT5_XXL", "T5_BASE": "UMT5_BASE"}
 
 
 def encoders_in(file: EncoderFile) -> list[str] | None:
-    """The titles of what it holds. None for a model that only a newer ComfyUI knows, or none."""
+    """Return the titles of the models in a file, or None if it has none that we know."""
     if "model.audio_decoder.projection.weight" in file.weights:
         return [MUSIC]
     name = stocks_model(file.weights)
@@ -27,19 +34,35 @@ def encoders_in(file: EncoderFile) -> list[str] | None:
     return [TITLES[name], *projection] if name in TITLES else None
 
 
-def _titles(request: Request) -> list[str]:
+def _titles(request: LoadRequest) -> list[str]:
     return [title for file in request.files for title in encoders_in(file) or ()]
 
 
-def model_name(request: Request, root: torch.nn.Module) -> str:
-    """Such as "CLIP-L + T5-XXL". A checkpoint's encoders, and new ones, go by ComfyUI's names for its modules."""
+def model_name(request: LoadRequest, root: torch.nn.Module) -> str:
+    """Return a name such as "CLIP-L + T5-XXL". A checkpoint's encoders, and new ones, go by their modules' names."""
     modules = [name.removeprefix("clip_") for name, child in root.named_children() if hasattr(child, "process_tokens")]
-    titles = [title for title in _titles(request) if title != PROJECTION] or map(encoder_name, modules)
+    titles = [title for title in _titles(request) if title != PROJECTION] or map(title_of, modules)
     return " + ".join(dict.fromkeys(titles)) or request.label
 
 
-def purpose(request: Request, tokenizer: object) -> str:
-    """Such as ", for Z-Image", or nothing. Stock often ignores the type, so this tells what it really built."""
+def _purpose(request: LoadRequest, tokenizer: object) -> str:
+    """Return a phrase such as ", for Z-Image", or nothing."""
     fitting = [one for one in PAIRINGS if one.tokenizer == type(tokenizer).__name__ and one.takes(_titles(request))]
     models = [one.model for one in fitting if one.type == request.kind and one.model] or [one.model for one in fitting]
     return f", for {models[0]}" if models and models[0] else ""
+
+
+def describe(clip: "HostedCLIP") -> list[str]:
+    """Return the loader's report, and give its notices. Stock often ignores the type, so this says what it built."""
+    hosted, device = clip.patcher.hosted, clip.patcher.load_device
+    request, skeleton = hosted.request, hosted.skeleton
+    notify(*skeleton.notices, *(notice for file in request.files for notice in file.notices()))
+    lines = [skeleton.runner.name + _purpose(request, clip.tokenizer)]
+    for file in dict.fromkeys(stored.file for stored in skeleton.origins.values()):
+        formats = Counter[str]()
+        for weight in (stored.weight for stored in skeleton.origins.values() if stored.file is file):
+            formats[weight.format.name] += weight.stored.size
+        lines.append(f"{file.label}, {formats.most_common(1)[0][0]}")
+    is_held = skeleton.unstreamable or (request.wants_stock(device) and not hosted.stock.obstacle)
+    way = "held by ComfyUI" if is_held else "read from the file as they are needed"
+    return [*lines, f"Runs on {device}. Weights are {way}"]

@@ -10,19 +10,24 @@ from weakref import WeakKeyDictionary
 import comfy.sd1_clip
 import torch
 
+from ...conditioning.assembly import too_long
+from ...configs.known_models import title_of
+from ...configs.recipes import RECIPES
+from ...engine.values import tensors_in
 from ...errors import PromptError, quoted
 from ...tokenizers import remarks
 from ...tokenizers.embeddings import KEYWORD, Embeddings, Use
 from ...tokenizers.lint import examine
 from ...tokenizers.shipped import t5_vocabulary
 from ...tokenizers.syntax import Segment, parse
+from ..clip.protocols import Clip
 
-_NAMES = {"l": "CLIP-L", "g": "CLIP-G", "h": "CLIP-H", "t5xxl": "T5-XXL", "umt5xxl": "UMT5-XXL"}
+_OWN_TAGS = {"MiniMaxH3Tokenizer": ("<d>", "</d>")}  # control tokens of an unusual form, which 0.33.0 lacks
 _takes_weights: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 def chunk_lists(tokens: Any) -> Iterator[tuple[str, list[list[Sequence[Any]]]]]:
-    """Each encoder's chunks of (token, weight). Some models keep other things among their tokens."""
+    """Yield each encoder's chunks of (token, weight). Some models keep other things among their tokens."""
     for key, chunks in tokens.items() if isinstance(tokens, dict) else ():
         lists = isinstance(chunks, list) and all(isinstance(chunk, list) for chunk in chunks)
         if lists and all(isinstance(pair, tuple) and len(pair) > 1 for chunk in chunks for pair in chunk):
@@ -41,7 +46,7 @@ def takes_weights(tokenizer: Any) -> bool:
 
 
 def tokenizer_of(tokenizer: Any, key: str) -> Any:
-    """One encoder's own tokenizer, or None."""
+    """Return one encoder's own tokenizer, or None."""
     names = (key, f"clip_{key}", getattr(tokenizer, "clip", ""))
     return next((own for name in names if hasattr(own := getattr(tokenizer, name, None), "inv_vocab")), None)
 
@@ -56,10 +61,6 @@ def check_syntax(tokenizer: Any, text: str) -> None:
         parse(text, "comfy")
     if text.split()[-1:] == [KEYWORD]:
         raise PromptError(f'The prompt ends in "{KEYWORD}". Add the name of an embedding, or remove that.')
-
-
-def encoder_name(key: str) -> str:
-    return _NAMES.get(key, key)
 
 
 def _fits(use: Use, own: Any) -> bool:
@@ -84,11 +85,11 @@ def _embedding_notices(
         elif re.search(rf"[^\s()]{re.escape(KEYWORD + use.name)}", text):
             yield f"{quoted(KEYWORD + use.name)} is not used. Put a space before it."
         else:
-            fits = {encoder_name(key): _fits(use, own) for key, own in taking.items()}
+            fits = {title_of(key): _fits(use, own) for key, own in taking.items()}
             yield from remarks.unused_embedding(use.name, fits, embeddings.serves_several(use.path))
 
 
-def prompt_notices(clip: Any, text: str, tokens: Any, folders: Sequence[str], syntax: str = "comfy") -> list[str]:
+def prompt_notices(clip: Clip, text: str, tokens: Any, folders: Sequence[str], syntax: str = "comfy") -> list[str]:
     if not all(map(math.isfinite, weights_in(tokens))):
         raise PromptError("The prompt has a weight that is not a number, as in (word:nan). Usual weights lie near 1.")
     weights = takes_weights(clip.tokenizer)
@@ -97,20 +98,30 @@ def prompt_notices(clip: Any, text: str, tokens: Any, folders: Sequence[str], sy
     own_tokenizers = {key: own for key in used_keys(clip, tokens) if (own := tokenizer_of(clip.tokenizer, key))}
     if own_tokenizers:
         notices += remarks.unknown_control_tokens(
-            text, lambda token: any(token in own.inv_vocab.values() for own in own_tokenizers.values())
+            text,
+            lambda token: any(token in own.inv_vocab.values() for own in own_tokenizers.values()),
+            _OWN_TAGS.get(type(clip.tokenizer).__name__, ()),
         )
     if "template_end" in inspect.signature(type(clip.cond_stage_model).encode_token_weights).parameters:
         notices += remarks.lost_turn(text)
     if t5 := next((key for key, own in own_tokenizers.items() if is_t5(own)), None):
         words = re.sub(rf"{KEYWORD}\S*", " ", remarks.WELL_KNOWN_SPECIALS.sub(" ", rest))
-        notices += remarks.unreadable(t5_vocabulary().unreadable(words), encoder_name(t5))
+        notices += remarks.unreadable(t5_vocabulary().unreadable(words), title_of(t5))
     if own_tokenizers:
         notices += _embedding_notices(own_tokenizers, text, parse(text, syntax, weights), folders)
     return notices
 
 
-def used_keys(clip: Any, tokens: Any) -> list[str]:
-    """The keys of the encoders that are there. SD3 and HiDream tokenize for absent ones too."""
+def length_notices(tokenizer: object, result: Any) -> list[str]:
+    """Return the notice for an SD3 conditioning that has too many rows. `result` is that of a public encode method."""
+    if type(tokenizer).__name__ != "SD3Tokenizer":
+        return []
+    rows = max((tensor.shape[1] for tensor in tensors_in(result) if tensor.ndim == 3), default=0)
+    return too_long(RECIPES["sd3"], rows)
+
+
+def used_keys(clip: Clip, tokens: Any) -> list[str]:
+    """Return the keys of the encoders that are there. SD3 and HiDream tokenize for absent ones too."""
     model = clip.cond_stage_model
     keys = [key for key, _ in chunk_lists(tokens)]
     return [key for key in keys if getattr(model, key, getattr(model, f"clip_{key}", model)) is not None]

@@ -1,43 +1,34 @@
 """What a loader asks for: a call of stock's `load_clip`, and our reading of its files. Only headers have been read."""
 
 import os
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle
 from typing import Any
 
-import comfy.utils
+import torch
 
 from ...engine.hashing import digest
-from ...errors import FinalError
+from ...model_management import CPU
+from ...walking import real_path
 from ...weights.identity import Stamp
-from ..replacing import replaced
+from ..clip.protocols import Clip
+from ..compat import supplying_files
 from .files.encoder_file import EncoderFile
 
 _SIDE_FILES = (".model", ".json")
-# With this many encoders stock builds one model, whatever the type.
-_ONLY_TYPE = {3: "sd3", 4: "hidream"}
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class LoadRequest:
     files: tuple[EncoderFile, ...]
     kind: str  # the loader's type
     load_clip: Callable[..., Any]  # stock's
     arguments: Mapping[str, Any]  # all but the paths, whether we know them or not
     precision: str = "auto"
     weights: str = "auto"
-
-    def __post_init__(self) -> None:
-        count = len(self.files)
-        if count > 4 or (count in _ONLY_TYPE and self.kind not in (_ONLY_TYPE[count], "stable_diffusion")):
-            raise FinalError(
-                f"Type {self.kind} does not take {count} encoders ({self.label}). "
-                "Only sd3 takes three, and only hidream four. Check the type, or set a file to none."
-            )
 
     @property
     def label(self) -> str:
@@ -60,34 +51,33 @@ class Request:
         found = [file for place in places if place.is_dir() for file in place.iterdir() if file.suffix in _SIDE_FILES]
         return sorted((str(file), os.path.getsize(file), file.stat().st_mtime_ns) for file in found if file.is_file())
 
+    def wants_stock(self, device: torch.device) -> bool:
+        """Return whether the `weights` input asks for ComfyUI to hold the weights, on this device."""
+        return self.weights == "stock" or (self.weights == "auto" and device != CPU)
+
+    @property
+    def is_away(self) -> bool:
+        """Whether a file's whole folder is gone, as when a drive is unplugged or a network share sleeps."""
+        return not all(real_path(stamp.path).parent.is_dir() for stamp in self.stamps)
+
     @property
     def identity(self) -> str:
-        """A hash of the files and the type. The model's own state, which is in every key too, has the rest."""
-        parts = [(file.part, len(file.weights)) for file in self.files]
-        return digest([stamp.key() for stamp in self.stamps], parts, self._side_files, self.kind)
+        """A hash of the files and the type. While the files are away, it is that of the files as they were loaded."""
+        parts, is_away = [(file.part, len(file.weights)) for file in self.files], self.is_away
+        files = [(stamp.status, stamp.digest, stamp.status) if is_away else stamp.key() for stamp in self.stamps]
+        return digest(files, parts, self._side_files, self.kind)
 
     def verify(self) -> None:
-        for stamp in self.stamps:
+        """Raise if a file has changed or was deleted. If its folder is away, known prompts can still be served."""
+        for stamp in () if self.is_away else self.stamps:
             stamp.verify()
 
-    @contextmanager
-    def reading(self, tensors_of: Callable[[EncoderFile], dict[str, Any]]) -> Iterator[None]:
-        """Inside, stock gets these tensors when it reads one of our files. A checkpoint gives its encoders in turn."""
-        by_path, read = defaultdict(list), comfy.utils.load_torch_file
-        for file in self.files:
-            by_path[file.path].append(file)
-        turns = {path: cycle(files) for path, files in by_path.items()}
+    def reading(self, tensors_of: Callable[[EncoderFile], dict[str, Any]]) -> AbstractContextManager[None]:
+        """Give stock these tensors when it reads one of our files. A checkpoint gives its encoders in turn."""
+        turns = {file.path: cycle([one for one in self.files if one.path == file.path]) for file in self.files}
+        return supplying_files(lambda path: tensors_of(next(turns[path])) if path in turns else None)
 
-        def load_torch_file(path: str, *args: Any, return_metadata: bool = False, **kwargs: Any) -> Any:
-            if path not in turns:
-                return read(path, *args, return_metadata=return_metadata, **kwargs)
-            tensors = tensors_of(next(turns[path]))
-            return (tensors, {}) if return_metadata else tensors
-
-        with replaced(comfy.utils, "load_torch_file", load_torch_file):
-            yield
-
-    def load(self, options: Mapping[str, Any], **more: Any) -> Any:
-        """Stock's CLIP, with these further model options and arguments."""
+    def load(self, options: Mapping[str, Any], **more: Any) -> Clip:
+        """Call stock's loader, with these further model options and arguments."""
         more["model_options"] = {**self.arguments.get("model_options", {}), **options}
         return self.load_clip([file.path for file in self.files], **{**self.arguments, **more})

@@ -4,9 +4,8 @@ The graph stays as it was submitted, and a stock loader's own code runs. Only it
 """
 
 import inspect
-import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial, wraps
 from pathlib import Path
@@ -16,38 +15,33 @@ import comfy.sd
 import folder_paths
 import nodes
 
-from ...notices import gathering, log, notify
+from ...notices import gathering, guarded, notify
 from ...walking import file_times
-from .. import actions, folders, messages, options
-from ..graphs import Job
-from ..replacing import replaced
-from . import checkpoints, loading
-from .loader_nodes import CHECKPOINT, GGUF, is_left_out, method_of, sort_of, toggle_for, why_left_alone
+from .. import compat
+from ..files import folders
+from ..graph import Graph, Job, is_link, running_node
+from ..ui import messages, settings
+from . import checkpoints, load
+from .loader_nodes import CHECKPOINT, GGUF, is_left_out, sort_of, toggle_for, why_left_alone
 
 _changes = ExitStack()  # undoes all that the switch has changed of ComfyUI's
 _loaders: dict[str, str] = {}  # the ids of the nodes that it has changed, each with its sort
 _followed: list[bool] = []  # the two settings, as they were then
-_FUNCTIONS = {CHECKPOINT: "load_checkpoint_guess_config"}  # of comfy.sd, which a loader calls; by default load_clip
 
 
-def _hosted(load_clip: Callable[..., Any], kind: object, lines: list[str], *args: Any, **kwargs: Any) -> Any:
-    """In the place of `comfy.sd.load_clip`, while a loader runs."""
-    with replaced(comfy.sd, "load_clip", load_clip):  # for stock's own calls
-        try:
-            names = list(inspect.signature(load_clip).parameters)
-            arguments = dict(zip(names, args, strict=False)) | kwargs
-            paths = arguments.pop("ckpt_paths")
-            kind = kind if isinstance(kind, str) else getattr(arguments.get("clip_type"), "name", "stable_diffusion")
-        except (KeyError, TypeError, ValueError):
-            return load_clip(*args, **kwargs)
-        clip, report = loading.load(loading.LoaderCall(load_clip, paths, arguments, kind.lower()))
+def _load_clip(kind: object, lines: list[str], load_clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Stand in for `comfy.sd.load_clip` while a loader runs. The report is added to `lines`."""
+    try:
+        arguments = dict(zip(inspect.signature(load_clip).parameters, args, strict=False)) | kwargs
+        paths = arguments.pop("ckpt_paths")
+        kind = kind if isinstance(kind, str) else getattr(arguments.get("clip_type"), "name", "stable_diffusion")
+    except (KeyError, TypeError, ValueError):
+        return load_clip(*args, **kwargs)
+    clip, report = load.load(
+        load.LoaderCall(load_clip, paths, arguments, kind.lower(), "auto", settings.switch_weights())
+    )
     lines += report
     return clip
-
-
-def _checkpoint(load: Callable[..., Any], lines: list[str], *args: Any, **kwargs: Any) -> Any:
-    with replaced(comfy.sd, _FUNCTIONS[CHECKPOINT], load):  # for stock's own calls
-        return checkpoints.load_checkpoint(load, lines, *args, **kwargs)
 
 
 def _paths(inputs: Mapping[str, Any]) -> list[str]:
@@ -58,124 +52,90 @@ def _paths(inputs: Mapping[str, Any]) -> list[str]:
     return [path for path in found if path]
 
 
-def _as_ours(run: Callable[[], Any], inputs: Mapping[str, Any], lines: list[str]) -> Any:
-    """The output of one of ComfyUI-GGUF's loaders, whose own code is the floor."""
+def _run_loader(run: Callable[[], Any], sort: str, inputs: Mapping[str, Any], lines: list[str]) -> Any:
+    """Run a loader node so that it gives a hosted CLIP. ComfyUI-GGUF's own code is only its loaders' fallback."""
+    if sort == CHECKPOINT:
+        with compat.intercepting_loader("load_checkpoint_guess_config", partial(checkpoints.load_checkpoint, lines)):
+            return run()
+    if sort != GGUF:
+        with compat.intercepting_loader("load_clip", partial(_load_clip, inputs.get("type"), lines)):
+            return run()
     paths = _paths(dict(sorted(item for item in inputs.items() if item[0].startswith("clip_name"))))
     if len(paths) != sum(input.startswith("clip_name") for input in inputs):
         return run()
-    call = loading.call_on(paths, inputs.get("type", "stable_diffusion"))
-    clip, report = loading.load(replace(call, floor=lambda: run()[0]))
+    call = load.call_on(paths, inputs.get("type", "stable_diffusion"), weights=settings.switch_weights())
+    clip, report = load.load(replace(call, fallback=lambda: run()[0]))
     lines += report
     return (clip,)
-
-
-def _with_our_function(run: Callable[[], Any], sort: str, inputs: Mapping[str, Any], lines: list[str]) -> Any:
-    name = _FUNCTIONS.get(sort, "load_clip")
-    if (stocks := getattr(comfy.sd, name, None)) is None:
-        return run()
-    ours = (
-        partial(_checkpoint, stocks, lines)
-        if sort == CHECKPOINT
-        else partial(_hosted, stocks, inputs.get("type"), lines)
-    )
-    with replaced(comfy.sd, name, ours):
-        return run()
 
 
 def _switched(name: str, sort: str, run: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(run)
     def run_hosted(*args: Any, **inputs: Any) -> Any:
-        node, as_it_is = messages.running_node(), partial(run, *args, **inputs)
-        running = node.get("class_type")
-        if running not in (name, None) or is_left_out(node):  # another pack's node may call this one
-            return as_it_is()
-        lines: list[str] = []
+        node, lines = running_node(), list[str]()
+        if node.get("class_type") not in (name, None) or is_left_out(node):  # another pack's node may call this one
+            return run(*args, **inputs)
         with gathering() as notices:
-            output = (
-                _as_ours(as_it_is, inputs, lines) if sort == GGUF else _with_our_function(as_it_is, sort, inputs, lines)
-            )
+            output = _run_loader(partial(run, *args, **inputs), sort, inputs, lines)
             if not lines:
                 notify("This loader runs as stock does: it loads its files in a way that Triptych does not know.")
-        with suppress(Exception):  # the report is never worth a run
-            text = actions.shown(lines, notices=notices)["ui"]
-            if running and isinstance(output, tuple):
-                return {"ui": text, "result": output}
-            if getattr(output, "ui", text) is None:
-                output.ui = text
+        with guarded("reporting a loader"):
+            messages.show_report(lines)
+            messages.show_on_node(notices)
         return output
 
     return run_hosted
 
 
-def _fingerprint(graph: messages.Graph, node_id: str, node: Mapping[str, Any]) -> object:
-    """What ComfyUI must run a switched loader again for."""
-    inputs = node["inputs"]
-    is_linked = any(isinstance(value, list) for value in inputs.values())  # such a value is not known yet
-    if _loaders[node["class_type"]] == CHECKPOINT:  # it is slow to load, so only its own file counts
-        return (
-            folders.contents_identity("checkpoints") if is_linked else list(map(file_times, map(Path, _paths(inputs))))
-        )
-    models = loading.models_identity(graph, node_id)
-    if is_linked:
-        return folders.loadable_identity(), folders.embeddings_identity(), models
-    kind = inputs.get("type", "stable_diffusion")
-    return loading.identity(loading.LoaderCall(comfy.sd.load_clip, _paths(inputs), {}, kind)), models
+def _loaded_from(graph: Graph, node_id: str, node: Mapping[str, Any]) -> tuple[object, object]:
+    """Return fingerprints of a switched loader's files, and of the diffusion models that it is checked against."""
+    inputs, is_checkpoint = node["inputs"], _loaders[node["class_type"]] == CHECKPOINT
+    if any(map(is_link, inputs.values())):  # such a value is not known yet
+        if is_checkpoint:
+            return folders.contents_identity("checkpoints"), None
+        return (folders.loadable_identity(), folders.embeddings_identity()), load.models_identity(graph, node_id)
+    paths = _paths(inputs)
+    if is_checkpoint:  # it is slow to load, so only its own file counts, and the models that are not its own kind
+        return [(file_times(path), load.models_identity(graph, node_id, Path(path))) for path in paths], None
+    call = partial(load.LoaderCall, comfy.sd.load_clip, paths, {}, inputs.get("type", "stable_diffusion"))
+    return load.identity(inputs, call), load.models_identity(graph, node_id)
 
 
-def _watching_files(get: Callable[..., Any]) -> Callable[..., Any]:
-    """Stock's `IsChangedCache.get`, which also looks at the files of switched loaders.
-
-    An IS_CHANGED on the loader would do that too, but ComfyUI would then write its value into every saved picture.
-    """
-
-    @wraps(get)
-    async def get_with_files(cache: Any, node_id: str, *args: Any, **kwargs: Any) -> Any:
-        changed = await get(cache, node_id, *args, **kwargs)
-        with suppress(Exception), gathering(logged=False):
-            node, known = cache.dynprompt.get_node(node_id), vars(cache).setdefault("triptych_fingerprints", {})
-            if node["class_type"] in _loaders and node_id not in known and not is_left_out(node):
-                known[node_id] = str(_fingerprint(cache.dynprompt.get_original_prompt(), node_id, node))
-                messages.note_fingerprint(cache.prompt_id, node_id, known[node_id])
-            if node_id in known:
-                return [changed, known[node_id]]
-        return changed
-
-    return get_with_files
-
-
-def _turn_on() -> None:
-    for name, kind in list(nodes.NODE_CLASS_MAPPINGS.items()):
-        try:
-            if (sort := sort_of(name, kind)) and toggle_for(sort).is_on():
-                own = inspect.getattr_static(kind, method := method_of(kind))
-                is_of_class = isinstance(own, classmethod)
-                run = _switched(name, sort, own.__func__ if is_of_class else own)
-                _changes.enter_context(replaced(kind, method, classmethod(run) if is_of_class else run))
-                _loaders[name] = sort
-        except Exception:
-            log.warning("Triptych: the switch leaves %s alone.", name, exc_info=True)
-    changed = getattr(sys.modules.get("execution"), "IsChangedCache", None)
-    if changed is not None and inspect.iscoroutinefunction(getattr(changed, "get", None)):
-        _changes.enter_context(replaced(changed, "get", _watching_files(changed.get)))
+def _fingerprint(run: Any, node_id: str) -> str | None:
+    """Return what ComfyUI must run this node again for, if it is a switched loader."""
+    with guarded("watching a loader's files"), gathering(logged=False):
+        node = run.dynprompt.get_node(node_id)
+        if node["class_type"] in _loaders and not is_left_out(node):
+            loaded_from = _loaded_from(run.dynprompt.get_original_prompt(), node_id, node)
+            fingerprint = str((loaded_from, settings.switch_weights()))
+            messages.note_fingerprint(run.prompt_id, node_id, fingerprint)
+            return fingerprint
+    return None
 
 
 def on_prompt(submitted: dict[str, Any]) -> dict[str, Any]:
     """Follow the settings, whenever a graph is submitted."""
-    if (settings := [options.SWITCH.is_on(), options.GGUF_SWITCH.is_on()]) != _followed:
-        _followed[:] = settings
-        _changes.close()
-        _loaders.clear()
-        if any(settings):
-            _turn_on()
+    if (chosen := [settings.SWITCH.is_on(), settings.GGUF_SWITCH.is_on()]) == _followed:
+        return submitted
+    _followed[:] = chosen
+    _changes.close()
+    _loaders.clear()
+    if any(chosen):
+        for name, kind in list(nodes.NODE_CLASS_MAPPINGS.items()):
+            with guarded(f"switching {name}"):
+                if (sort := sort_of(name, kind)) and toggle_for(sort).is_on():
+                    _changes.enter_context(compat.wrapping_node(kind, partial(_switched, name, sort)))
+                    _loaders[name] = sort
+        _changes.enter_context(compat.adding_fingerprints(_fingerprint))
     return submitted
 
 
-def as_it_is_now(graph: messages.Graph, shown: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's messages, less those that a switch gave which is now off, and with a line on each loader left alone."""
+def as_it_is_now(graph: Graph, shown: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the messages of a switch that is now off, and add a line on each loader that is left alone."""
     job, ended, remarks = Job("", graph, ()), set(), {}
     for node_id, node in graph.items():
-        with suppress(Exception):  # an odd node of another pack's gets no line
-            name = node["class_type"]
+        with guarded("describing a loader"):
+            name = node.get("class_type", "")
             if "fingerprint" in node and not toggle_for(sort_of(name, nodes.NODE_CLASS_MAPPINGS[name]) or "").is_on():
                 ended.add(node_id)
             if reason := why_left_alone(node):
@@ -186,5 +146,5 @@ def as_it_is_now(graph: messages.Graph, shown: Mapping[str, Any]) -> dict[str, A
 
 def install() -> None:
     """Add the handler. Call it once, while ComfyUI loads the pack."""
-    if server := messages.prompt_server():
+    if server := compat.prompt_server():
         server.add_on_prompt_handler(on_prompt)

@@ -1,6 +1,6 @@
 """The CLIP that Triptych SD3 and Triptych Combine give."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,11 +8,12 @@ import comfy.sd
 import torch
 
 from ...conditioning.pipeline import Pipeline
+from ...engine.stats import measuring
 from ...errors import TriptychError
-from ..binding import BUILD_DEVICE, BindingCLIP, BindingPatcher, adopted, not_dynamic
-from ..loras import lora_notices
-from ..patches import PatchLists
-from ..reporting import reported
+from ..clip.binding import BUILD_DEVICE, BindingCLIP, BindingPatcher, adopted, not_dynamic
+from ..clip.loras import lora_notices
+from ..clip.protocols import PatchLists
+from ..ui.report import report_call
 from .skeleton import ENCODE, Binding, TriptychEncoders, skeleton_for, unsupported
 from .tokenizer import Tokenizer
 
@@ -49,16 +50,19 @@ class TriptychCLIP(BindingCLIP):
         if model is not self.patcher.model:
             raise unsupported("having its model replaced")
 
-    def _reported(self) -> AbstractContextManager[None]:
-        return reported(" + ".join(bound.encoder.name for bound in self.cond_stage_model.pipeline.encoders.values()))
+    def _reported(self, encode: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with measuring() as stats:
+            result = encode(*args, **kwargs)
+        report_call(" + ".join(bound.encoder.name for bound in self.cond_stage_model.pipeline.encoders.values()), stats)
+        return result
 
     def encode_from_tokens(self, *args: Any, **kwargs: Any) -> Any:
-        with self._reported():
-            return super().encode_from_tokens(*args, **kwargs)
+        return self._reported(super().encode_from_tokens, *args, **kwargs)
 
     def encode_from_tokens_scheduled(self, *args: Any, **kwargs: Any) -> Any:
-        with self._reported():
+        if self.patcher.forced_hooks is None or not self.use_clip_schedule:  # stock then calls the method above
             return super().encode_from_tokens_scheduled(*args, **kwargs)
+        return self._reported(super().encode_from_tokens_scheduled, *args, **kwargs)
 
     def load_sd(self, *args: Any, **kwargs: Any) -> None:
         self.cond_stage_model.load_sd()

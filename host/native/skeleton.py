@@ -21,10 +21,11 @@ from ...engine.linear import Weights
 from ...engine.runtime import Runtime
 from ...errors import TriptychError
 from ...notices import gathering, notify
-from ..lazy import LazyTensor, Source
-from ..messages import show_on_node
-from ..patches import PatchLists, patches_for
-from ..running import host_runtime
+from ..clip.lazy import LazyTensor, TensorSource
+from ..clip.patches import patches_for
+from ..clip.protocols import PatchLists
+from ..runtime import host_runtime
+from ..ui.messages import show_on_node
 
 ENCODE = "encode_token_weights"
 # A node that shows the report itself.
@@ -121,7 +122,7 @@ class Child(_Options):
 
         return {
             f"{bound.slot.module}.{name}": LazyTensor.of(
-                meta.shape, meta.dtype, Source(partial(read, name.removeprefix("transformer.")))
+                meta.shape, meta.dtype, TensorSource(partial(read, name.removeprefix("transformer.")))
             )
             for name, meta in self.named_parameters()
         }

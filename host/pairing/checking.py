@@ -1,13 +1,22 @@
 """A loader's encoders against its type, and against the diffusion models that get their conditioning."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from ...configs.pairings import PAIRINGS, PROJECTION, Pairing
+import folder_paths
+
+from ...configs.known_models import PROJECTION, title_of
+from ...configs.pairings import PAIRINGS, Pairing
+from ...encoders.encoder import Encoder
 from ...errors import FinalError
-from ...notices import log, notify
-from .. import messages
-from .encoder_files import fitting_file
+from ...notices import guarded, notify
+from .. import compat
+from ..files import folders, index
+from ..graph import Graph, jobs, running_node
+from ..hosted.files.opening import open_files
+from ..hosted.naming import encoders_in
+from .diffusion_files import needs
 from .links import Use, uses_of
 
 _STOCK_LOADERS = {1: "Load CLIP", 2: "Load CLIP (Dual)", 3: "Load CLIP (Triple)", 4: "Load CLIP (Quadruple)"}
@@ -22,13 +31,17 @@ def _listed(items: Iterable[str], last: str = "and") -> str:
 
 
 def _needs(pairings: Sequence[Pairing], given: Sequence[str]) -> str:
-    """The encoders of any one of these. LTX-2's projection is named only when it alone is missing."""
+    """List the encoders of any one of these. LTX-2's projection is named only when it alone is missing."""
 
     def of(pairing: Pairing) -> str:
         named = [one for one in pairing.encoders if one != PROJECTION or pairing.encoders[0] in given]
         return _listed(named, "with" if len(pairings) > 1 else "and")
 
     return _listed(map(of, pairings), "or")
+
+
+def _titles_in(path: Path, kind: str) -> list[str]:
+    return [title for file in open_files([path], kind) for title in encoders_in(file) or ()]
 
 
 @dataclass(frozen=True)
@@ -57,15 +70,22 @@ class Chosen:
         usual = pairing.usual_file(encoder)
         if encoder == PROJECTION:
             return "choose the LTX checkpoint as the second file"
-        if own := fitting_file(encoder, usual, pairing.type, for_stock=not self.node.startswith("Triptych")):
-            return f"choose {own}"
+        is_ours = self.node.startswith("Triptych")
+        listed = folders.encoder_names() if is_ours else folder_paths.get_filename_list(folders.ENCODERS)
+        for name in index.likeliest([name for name in listed if ":" not in name], usual or encoder):
+            if encoder in index.contents(name, _titles_in, pairing.type):
+                return f"choose {name}"
         return f"download {usual or f'a {encoder} file'} into models/text_encoders and choose it"
 
     def _steps_on_loader(self, pairing: Pairing) -> tuple[list[str], list[str]]:
-        """What to do before the files are chosen, and after."""
+        """Return what to do before the files are chosen, and after."""
         count = len(pairing.encoders)
         count_fits = len(self.files) in (count, 1 if pairing.in_one_file else count)
         after = [f"set type to {pairing.type}"] if pairing.type != self.kind and count < 3 else []
+        if "Checkpoint" in self.node:
+            return [f"take the CLIP from the {_STOCK_LOADERS[count]} node"], [f"set type to {pairing.type}"] * (
+                count < 3
+            )
         if self.node.startswith("Triptych"):
             return [], ["set the other files to none"] * (len(self.files) > count) + after
         if PROJECTION in pairing.encoders and PROJECTION not in self.encoders and not pairing.in_one_file:
@@ -75,7 +95,7 @@ class Chosen:
         return [], after
 
     def advice(self, pairing: Pairing) -> str:
-        """What to change, for the loader to fit this pairing."""
+        """Say what to change for the loader to fit this pairing."""
         lacking = [one for one in pairing.encoders[: pairing.needed or None] if one not in self.encoders]
         if pairing.in_one_file and lacking:
             lacking = [pairing.encoders[0]]
@@ -97,7 +117,7 @@ class Chosen:
         return f"{advice[0].upper()}{advice[1:]}."
 
     def wrong_type(self) -> str | None:
-        """What to say if these files are not what the type is for. Nothing, for a type that we do not know."""
+        """Return the message for files that are not what the type is for, or None if they are or the type is new."""
         of_type = [one for one in PAIRINGS if one.type == self.kind]
         if len(self.files) > 2:  # stock builds one model for each number, whatever the type
             of_type = [one for one in PAIRINGS if len(one.encoders) == len(self.files)]
@@ -105,45 +125,46 @@ class Chosen:
         if not usual or any(one.takes(self.encoders) for one in of_type):
             return None
         usual = [one for one in usual if len(one.encoders) >= len(self.files)] or usual
-        needs = _needs(usual, self.encoders)
-        text = f"{self}, but {f'type {self.kind}' if len(self.files) < 3 else usual[0].model} needs {needs}."
+        needed = _needs(usual, self.encoders)
+        text = f"{self}, but {f'type {self.kind}' if len(self.files) < 3 else usual[0].model} needs {needed}."
         others = [one for one in PAIRINGS if one.is_usual and one.needed != 0 and one.takes(self.encoders)]
         ways = [f"{one.type} for {one.model}{one.version}" for one in others[:_MOST_ADVISED]]
         keep = f" Or keep the file{'s' * (len(self.files) > 1)}, and set type to {_listed(ways, 'or')}." if ways else ""
         return f"{text.replace('both files', 'Both files', 1)} {self.advice_for_each(usual)}{keep}"
 
     def wrong_for(self, use: Use) -> str:
-        """What to say if this diffusion model needs other files, or another type."""
+        """Return the message for a diffusion model that needs other files, or another type."""
         usual = [one for one in use.needs if one.is_usual] or list(use.needs)
         fitting = [one for one in use.needs if one.takes(self.encoders)]
         usual = fitting[:1] or usual
-        model, needs = _listed((one.model for one in usual), "or"), _needs(usual, self.encoders)
+        model, needed = _listed((one.model for one in usual), "or"), _needs(usual, self.encoders)
         setting = "target" if self.is_combined else "type"
         if fitting:
             return (
                 f"{use.file} is {model}, which does not work with {setting} {self.kind}. {self.advice_for_each(usual)}"
             )
         kind = "" if self.is_combined else f" (type {usual[0].type})"
-        return f"{use.file} is {model}, which needs {needs}{kind}, but {self}. {self.advice_for_each(usual)}"
+        return f"{use.file} is {model}, which needs {needed}{kind}, but {self}. {self.advice_for_each(usual)}"
 
 
-def uses_in(graph: messages.Graph, node_id: str) -> list[Use]:
-    """The diffusion models that get this loader's conditioning, as far as that can be told."""
-    try:
-        return uses_of(graph, node_id) if node_id in graph else []
-    except Exception:  # an odd node of another pack's is no reason to stop
-        log.debug("Triptych: the graph could not be followed.", exc_info=True)
-        return []
+def uses_in(graph: Graph, node_id: str) -> list[Use]:
+    """Return the diffusion models that get this loader's conditioning, as far as that can be told."""
+    with guarded("following the graph"):
+        run = compat.current_run().prompt_id
+        outputs = next((job.outputs for job in jobs() if job.id == run), None)
+        return uses_of(graph, node_id, outputs) if node_id in graph else []
+    return []
 
 
 def running_uses() -> list[Use]:
-    context = messages.running_context()
-    return [] if context is None else uses_in(messages.running_graph(), context.node_id)
+    context = compat.running_context()
+    return [] if context is None else uses_in(compat.current_run().dynprompt.get_original_prompt(), context.node_id)
 
 
-def uses_identity(uses: Iterable[Use]) -> list[tuple[str, bool]]:
-    """What a loader must run again for, since it is the loader that speaks."""
-    return sorted({(use.needs[0].model, use.is_direct) for use in uses})
+def uses_identity(graph: Graph, node_id: str, checkpoint: Path | None) -> list[tuple[str, bool]]:
+    """Return a fingerprint of a loader's diffusion models. A checkpoint's leaves out those of its own kind."""
+    own = () if checkpoint is None else needs(checkpoint)
+    return sorted({(use.needs[0].model, use.is_direct) for use in uses_in(graph, node_id) if use.needs != own})
 
 
 def check_against_models(chosen: Chosen, built: Sequence[Pairing], uses: Sequence[Use]) -> None:
@@ -155,3 +176,12 @@ def check_against_models(chosen: Chosen, built: Sequence[Pairing], uses: Sequenc
         if use.is_direct and None not in given | taken and not given & taken:
             raise FinalError(chosen.wrong_for(use))
         notify(chosen.wrong_for(use))
+
+
+def check_combined(target: str, encoders: Mapping[str, Encoder]) -> None:
+    files = [(one.checkpoint.bundle.label, [title_of(one.name)]) for one in encoders.values()]
+    chosen = Chosen(files, target, running_node().get("class_type", ""))
+    of_target = [one for one in PAIRINGS if one.target == target]
+    built = [one for one in of_target if set(chosen.encoders) <= set(one.encoders)]
+    if files and built:
+        check_against_models(chosen, built, running_uses())

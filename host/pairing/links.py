@@ -1,6 +1,6 @@
 """Which diffusion models a graph gives a loader's conditioning to. Subgraphs are already flattened in it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,10 +10,8 @@ import nodes
 
 from ...configs.pairings import Pairing
 from ...errors import TriptychError
-from .. import folders
-from ..ahead.cheap_nodes import is_stocks
-from ..graphs import Job, declared_inputs
-from ..messages import Graph
+from ..files import folders
+from ..graph import Graph, Job, declared_inputs, is_trusted
 from .diffusion_files import needs
 
 _ANY_TYPE = ("*", "COMFY_MATCHTYPE_V3")
@@ -35,10 +33,7 @@ def _kind(name: str) -> Any:
 
 def _is_known(name: str) -> bool:
     """Whether it is a node that leaves a model's or conditioning's width as it is."""
-    try:
-        return name.startswith("Triptych") or name in _GGUF_LOADERS or is_stocks(_kind(name))
-    except AttributeError:
-        return False
+    return name in _GGUF_LOADERS or is_trusted(_kind(name))
 
 
 class _Links:
@@ -60,7 +55,7 @@ class _Links:
         return str(types[slot]) if slot < len(types) else "*"
 
     def inputs(self, node: str, wanted: str) -> dict[str, tuple[str, int]]:
-        """The node's linked inputs that may carry this type."""
+        """Return the node's linked inputs that may carry this type."""
 
         def carries(input: str, link: tuple[str, int]) -> bool:
             declared = str(self._declared(self.name(node)).get(input, ("*",))[0])
@@ -69,7 +64,7 @@ class _Links:
         return {input: link for input, link in self._job.links(node).items() if carries(input, link)}
 
     def _sources(self, node: str, slot: int, wanted: str) -> dict[str, bool]:
-        """The nodes that first made this output, each with whether it comes here unchanged in width for certain."""
+        """Return the nodes that first made this output, each with whether its width is sure to be unchanged."""
         inputs, is_known = self.inputs(node, wanted), _is_known(self.name(node))
         if wanted == "CONDITIONING" and not is_known:  # it may be an adapter
             return {}
@@ -85,11 +80,25 @@ class _Links:
                 found[source] = found.get(source, False) or (so_far and is_direct)
         if found or self._output_type(node, slot) in _ANY_TYPE:
             return found
-        return {node: is_known or wanted == "CLIP"}  # the switch has replaced the code of a CLIP's loader
+        return {node: is_known}
 
-    def certain_to_run(self) -> set[str]:
-        """The nodes that an output needs, other than through a switch."""
+    def may_not_sample(self, sampler: str) -> bool:
+        """Return whether it may take no steps, or another pack's node before it may block it."""
+        own = self.graph[sampler]["inputs"]
+        # A guider's steps are set by other nodes.
+        for inputs in [own] if "denoise" in own or "steps" in own else [one["inputs"] for one in self.graph.values()]:
+            counts = [inputs.get("denoise", 1), inputs.get("steps", 1), inputs.get("end_at_step", 1e9)]
+            start = inputs.get("start_at_step", 0)
+            if not all(isinstance(one, (int, float)) for one in (*counts, start)):  # a link
+                return True
+            if counts[0] <= 0 or start >= min(counts[1:]):
+                return True
+        return not all(_is_known(self.name(node)) for node in self._job.upstream(sampler))
+
+    def certain_to_run(self, outputs: Sequence[str] | None) -> set[str]:
+        """Return the nodes that these outputs need, other than through a switch. None stands for all outputs."""
         waiting = [node for node in self.graph if getattr(_kind(self.name(node)), "OUTPUT_NODE", False)]
+        waiting = waiting if outputs is None else [node for node in waiting if node in outputs]
         seen = set(waiting)
         while waiting:
             node = waiting.pop()
@@ -108,7 +117,7 @@ class _Links:
         return None
 
     def ways_from(self, loader: str, sampler: str) -> Iterator[bool]:
-        """For each way on which this loader's conditioning reaches the node, whether it is direct."""
+        """Yield, for each way on which this loader's conditioning reaches the node, whether it is direct."""
         for input, link in self.inputs(sampler, "CONDITIONING").items():
             for encoder, is_direct in self.sources(*link, "CONDITIONING").items():
                 clips = self.inputs(encoder, "CLIP")
@@ -117,10 +126,10 @@ class _Links:
                         yield is_direct and origins[loader] and len(clips) == 1 and input not in _UNUSED_AT_CFG_1
 
 
-def uses_of(graph: Graph, loader: str) -> list[Use]:
-    """One for each sampler that gets this loader's conditioning, and whose model can be told."""
+def uses_of(graph: Graph, loader: str, outputs: Sequence[str] | None = None) -> list[Use]:
+    """Return a Use for each sampler that gets this loader's conditioning, and whose model can be told."""
     links, uses = _Links(graph), []
-    certain = links.certain_to_run()
+    certain = links.certain_to_run(outputs)
     for sampler in links.graph:
         model = links.inputs(sampler, "MODEL").get("model")
         if model is None or not (ways := list(links.ways_from(loader, sampler))):
@@ -130,5 +139,6 @@ def uses_of(graph: Graph, loader: str) -> list[Use]:
         if len(paths) == len(loaders) and len({needs(path) for path in paths}) == 1 and needs(paths[0]):
             name = links.name(sampler)
             samples = _is_known(name) and ("Sampler" in name or "Guider" in name) and sampler in certain
+            samples = samples and not links.may_not_sample(sampler)
             uses.append(Use(paths[0].name, needs(paths[0]), samples and any(ways) and all(loaders.values())))
     return uses

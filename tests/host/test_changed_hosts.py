@@ -2,13 +2,13 @@
 
 import os
 import shutil
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
+from torch.overrides import TorchFunctionMode
 
 import comfy_host
 import hosted_kinds
@@ -27,16 +27,22 @@ def in_a_new_format(stem, weight):
     return thin_quant.FORMATS["nvfp4_awq"](stem, weight) | {f"{stem}comfy_quant": note(format="next_fp4")}
 
 
+class Arithmetic(TorchFunctionMode):
+    """Counts matmuls by a weight. A hook on the layers would turn the cache off."""
+
+    total = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function.__name__ in ("linear", "matmul", "__matmul__") and args[1].ndim == 2:
+            self.total += result.numel() * args[0].shape[-1]
+        return result
+
+
 def counted(kind, clip, step, lora):
     """(the result, the CLIP that gave it, the arithmetic of its linear layers)"""
-    counts = []
-
-    def count(layer, inputs, output):
-        if hasattr(layer, "in_features"):
-            counts.append(output.numel() * layer.in_features)
-
-    with torch.nn.modules.module.register_module_forward_hook(count):
-        return *kind_parity.take(kind, clip, step, lora), sum(counts)
+    with Arithmetic() as arithmetic:
+        return *kind_parity.take(kind, clip, step, lora), arithmetic.total
 
 
 def compare_inside(change):
@@ -52,7 +58,7 @@ def compare_inside(change):
         expected = [counted(kind, stock, step, lora) for step in change.steps]
         for restarted in (False, True):
             hosted.restart()
-            with hosted.logged() as notices:
+            with hosted.logged() as notices, hosted.lenient() if change.notice else nullcontext():
                 clip = hosted.switched(kind, names)
                 results = [counted(kind, clip, step, lora) for step in change.steps]
             for (result, _, _), (stocks, _, _) in zip(results, expected, strict=True):

@@ -6,14 +6,14 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from test_queue import IDEAS, queue
 
 import thin_checkpoints
 from comfy_host import run
-from comfy_queue import kept, node
+from comfy_queue import node
 from support import hosted
 from support.checks import error
 from support.parity import WEIGHTED, assert_same, encode
+from support.queued import IDEAS, on_a_small_gpu, sampled
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def both(name):
 def test_its_clip_is_streamed_and_cached(comfy, shallow, kind):
     with checkpoint(shallow, kind) as name, hosted.logged() as notices:
         (model, ours, _), (stock_model, stocks, _) = both(name)
-        assert type(model.model) is type(stock_model.model) and not ours.patcher.hosted.skeleton.made
+        assert type(model.model) is type(stock_model.model) and not ours.patcher.hosted.skeleton.real_parameters()
         expected = encode(stocks, WEIGHTED)
         assert_same(encode(ours, WEIGHTED), expected)
         assert ours.stats.passes and ours.stats.weights == "streamed"
@@ -43,7 +43,7 @@ def test_its_clip_is_streamed_and_cached(comfy, shallow, kind):
         ours = both(name)[0][1]
         assert_same(encode(ours, WEIGHTED), expected)
         assert not ours.stats.passes
-        with mock.patch("triptych.host.hosted.weights.choice.Choice.prefers_stock", return_value=True):
+        with mock.patch("triptych.host.hosted.request.LoadRequest.wants_stock", return_value=True):
             assert_same(encode(ours, "a dog"), encode(stocks, "a dog"))
         assert ours.stats.weights == "stock" and notices == []
 
@@ -81,16 +81,16 @@ def test_with_no_encoder_inside_it_is_stocks(comfy, shallow):
         assert clip is None and model is not None
 
 
-def test_its_queue_shares_a_pass(new_comfy, shallow):
-    with checkpoint(shallow, "sdxl") as name, queue() as made:
+def test_its_queued_prompts_are_encoded_while_it_is_on_the_gpu(new_comfy, shallow):
+    with checkpoint(shallow, "sdxl") as name:
         stocks = run("CheckpointLoaderSimple", ckpt_name=name)[1]
         loader = node("CheckpointLoaderSimple", ckpt_name=name)
         graphs = [
-            kept({"all": loader, "yes": node("CLIPTextEncode", clip=["all", 1], text=text)}, "yes") for text in IDEAS
+            sampled({"all": loader, "yes": node("CLIPTextEncode", clip=["all", 1], text=text)}, "yes") for text in IDEAS
         ]
-        with hosted.switch_on():
-            done = made.run(*graphs)
-        assert made.passes.call_count == 2  # one for each encoder
+        with hosted.switch_on(), on_a_small_gpu() as gpu:
+            done = gpu.queue.run(*graphs)
+        assert gpu.evictions == 1
         assert [job.messages["yes"]["report"][0] for job in done[1:]] == ["CLIP-L + CLIP-G: cache hit"] * 3
         for job, text in zip(done, IDEAS, strict=True):
             assert_same(job.values["yes"][0], encode(stocks, text))

@@ -1,7 +1,7 @@
 """The hosted CLIP under ComfyUI's own dynamic patcher. The device and comfy-aimdo's pages are simulated."""
 
-from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
+import os
+from contextlib import contextmanager
 from unittest import mock
 
 import torch
@@ -11,63 +11,17 @@ import hosted_kinds
 import kind_parity
 from comfy_host import run
 from support import hosted
+from support.dynamic_vram import dynamic_vram
 from support.parity import assert_same, encode, lora
 from support.simulated import FAKE, GIB
 
 
-class Pages:
-    """A model's pages in VRAM. Only half are ever used, as when blocks are skipped."""
-
-    def __init__(self, *args):
-        self.size = self.used = 0
-
-    def alloc(self, size):
-        self.size += size
-        self.prioritize()
-        return self, self.size - size, size
-
-    def prioritize(self):
-        self.used = self.size // 2
-
-    def loaded_size(self):
-        return self.used
-
-    def free_memory(self, size):
-        freed, self.used = self.used, 0
-        return freed
-
-
-@contextmanager
-def dynamic_vram(free):
-    """As main.py sets it up. Tensors on the device say that they are on the CPU, so stock's layers cast them there."""
-    import comfy.memory_management
-    import comfy.model_management as management
-    import comfy.model_patcher as patchers
-    import comfy_aimdo.host_buffer
-    import comfy_aimdo.model_vbar
-
-    changes = (
-        (patchers, "CoreModelPatcher", patchers.ModelPatcherDynamic),
-        (comfy.memory_management, "aimdo_enabled", True),
-        (comfy.utils, "load_safetensors", lambda path: (comfy.utils.safetensors.torch.load_file(path), None)),
-        (management, "is_device_cpu", lambda device: device == torch.device("cpu")),
-        (comfy_aimdo.host_buffer, "HostBuffer", lambda *_: SimpleNamespace(size=0, truncate=lambda *_, **__: None)),
-        (comfy_aimdo.model_vbar, "ModelVBAR", Pages),
-        (comfy_aimdo.model_vbar, "vbars_analyze", lambda *_: 0),
-    )
-    with ExitStack() as stack:
-        for owner, name, value in changes:
-            stack.enter_context(mock.patch.object(owner, name, value))
-        stack.callback(kind_parity.release)
-        yield stack.enter_context(hosted.simulated_gpu(free))
-
-
-def test_the_weights_stay_comfyuis_while_the_used_pages_do(new_comfy):
+def test_the_weights_stay_comfyuis_after_the_sampler_has_taken_their_pages(new_comfy):
     free = [16 * GIB]
     with hosted.thin("lumina2") as (kind, names):
         stock = hosted.stock(kind, names)
         expected = {prompt: encode(stock, prompt) for prompt in ("yes", "no", "later")}
-        with dynamic_vram(free) as made_room:
+        with dynamic_vram(free):
             ours = hosted.switched(kind, names)
             assert_same(encode(ours, "yes"), expected["yes"])
             (patcher,) = ours.get_models()
@@ -78,9 +32,8 @@ def test_the_weights_stay_comfyuis_while_the_used_pages_do(new_comfy):
             assert ours.stats.weights == "stock"
             patcher.partially_unload(patcher.offload_device, GIB)  # the sampler takes the pages
             free[0] = GIB
-            made_room.reset_mock()
             assert_same(encode(ours, "later"), expected["later"])
-            assert ours.stats.weights == "streamed" and not made_room.called
+            assert ours.stats.weights == "stock" and ours.get_models() == [patcher]
 
 
 def test_hooks(new_comfy, shallow):
@@ -93,7 +46,7 @@ def test_hooks(new_comfy, shallow):
         expected = [encode(hooked(hosted_kinds.stock(kind, names), schedule)) for schedule in (False, True)]
         plain = encode(hosted.stock(kind, names))
         with dynamic_vram([16 * GIB]):
-            for weights, held in (("auto", "streamed"), ("stock", "stock")):
+            for weights, held in (("auto", "stock"), ("stock", "stock"), ("streamed", "resident")):
                 ours = hosted_kinds.ours(kind, names, weights)
                 assert_same(encode(ours), plain)
                 for schedule in (False, True):
@@ -141,12 +94,44 @@ def test_streamed_generation_may_use_pages_that_can_be_evicted(new_comfy):
     assert reads[1] == reads[2]  # the stored weights stayed on the device
 
 
-def test_a_lora_on_a_quantised_file_gives_one_result_whatever_is_free(new_comfy):
+def test_comfyui_holds_the_weights_under_a_lora_too_unless_the_setting_says_to_stream(new_comfy):
     with hosted.thin("wan_fp8_scaled") as (kind, names):
-        name, results = kind_parity.write_lora(kind, hosted_kinds.stock(kind, names)), []
+        name = kind_parity.write_lora(kind, stock := hosted_kinds.stock(kind, names))
+        unrounded = encode(kind_parity.with_unrounded_lora(stock, name))
         for free in (GIB, 64 * GIB):
             with dynamic_vram([free]), kind_parity.empty_cache():
-                encode(ours := hosted.switched(kind, names))
-                assert ours.stats.weights == ("stock" if free > GIB else "streamed")
-                results.append(encode(lora(name)(ours)))
-    assert_same(*results)
+                assert_same(
+                    encode(ours := lora(name)(hosted.switched(kind, names))),
+                    encode(lora(name)(hosted_kinds.stock(kind, names))),
+                )
+                assert ours.stats.weights == "stock"
+                with mock.patch.dict(os.environ, TRIPTYCH_STREAM_WEIGHTS="1"):
+                    assert_same(encode(ours := lora(name)(hosted.switched(kind, names))), unrounded)
+                assert ours.stats.passes and ours.stats.weights != "stock" and not ours.get_models()
+
+
+def test_streamed_generation_reads_weights_outside_a_recorded_step(new_comfy):
+    """Newer versions record a decoding step's allocations, and nothing that is made in one may outlive it."""
+    from triptych.weights.weight import Weight
+
+    paused, reads = [], []
+
+    @contextmanager
+    def pause():
+        paused.append(True)
+        yield
+        paused.pop()
+
+    def tiles(*args, read=Weight.tiles):
+        reads.append(bool(paused))
+        return read(*args)
+
+    with hosted.thin("lumina2") as (kind, names), dynamic_vram([8 * GIB]):
+        ours = hosted_kinds.ours(kind, names, "streamed")
+        hosted_kinds.use(kind, ours)  # the self-check reads too
+        with (
+            mock.patch("comfy.model_prefetch.pause_malloc_graph", pause, create=True),
+            mock.patch.object(Weight, "tiles", tiles),
+        ):
+            hosted_kinds.use(kind, ours, "generate", length=4)
+    assert reads and all(reads)

@@ -285,7 +285,7 @@ def test_generation_keeps_no_float_copies_and_patches_no_weight_for_each_token(n
             assert sum("proj" in call.args[1] for call in whole.call_args_list) <= 2 * patched
 
 
-def test_auto_takes_stocks_way_on_a_gpu_only_when_there_is_room(new_comfy, shallow):
+def test_auto_streams_on_a_cpu_and_lets_comfyui_hold_the_weights_on_a_gpu(new_comfy, shallow):
     import comfy.model_management as management
 
     free = [1 << 30]
@@ -300,7 +300,7 @@ def test_auto_takes_stocks_way_on_a_gpu_only_when_there_is_room(new_comfy, shall
         with hosted.simulated_gpu(free) as made_room:
             ours = hosted_kinds.ours(kind, names, "auto")
             assert_same(encode(ours, "a"), expected["a"])
-            assert ours.stats.weights == "streamed" and not made_room.called
+            assert ours.stats.weights == "stock"
             free[0] = 16 << 30
             assert_same(encode(ours, "b"), expected["b"])
             assert ours.stats.weights == "stock"
@@ -311,7 +311,7 @@ def test_auto_takes_stocks_way_on_a_gpu_only_when_there_is_room(new_comfy, shall
             assert ours.stats.passes == 0 and not made_room.called
             free[0] = 1 << 30
             assert_same(encode(ours, "c"), expected["c"])
-            assert ours.stats.weights == "streamed"
+            assert ours.stats.weights == "stock"
             assert hosted_kinds.use(kind, ours, "generate") == generated and ours.stats.weights == "stock"
 
 

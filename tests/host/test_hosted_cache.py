@@ -190,18 +190,18 @@ def test_another_packs_autocast_and_precision_reach_no_result(new_comfy, weights
 
 def test_generation_with_little_memory(new_comfy):
     """With a LoRA, whose patched weights are kept for the length of the text."""
-    from triptych.host.hosted.weights import streaming
+    from triptych.host.hosted.streaming import weights
 
-    def keep(current, key, size, make, keep=streaming.Pass.keep):
+    def keep(current, key, size, make, keep=weights.Pass.keep):
         return keep(current, key, size, mock.Mock(side_effect=RuntimeError(NO_RAM)))
 
     with hosted.thin("lumina2") as (kind, names):
         patch = lora(kind_parity.write_lora(kind, stock := hosted_kinds.stock(kind, names)))
         expected = hosted_kinds.use(kind, patch(stock), "generate", length=6)
-        with mock.patch.object(streaming.Pass, "keep", keep):
+        with mock.patch.object(weights.Pass, "keep", keep), hosted.lenient():
             ours = patch(hosted_kinds.ours(kind, names))
             assert hosted_kinds.use(kind, ours, "generate", length=6) == expected and ours.stats.weights == "streamed"
-        short = mock.patch.object(streaming.Weights, "matmul", side_effect=RuntimeError(NO_RAM))
+        short = mock.patch.object(weights.Weights, "matmul", side_effect=RuntimeError(NO_RAM))
         with short, pytest.raises(TriptychError, match="not enough free RAM"):
             hosted_kinds.use(kind, hosted_kinds.ours(kind, names, precision="fp32"), "generate")
 

@@ -97,7 +97,7 @@ def in_float32(shallow, name, model):
 
 
 def loaded(kind, *files, weights="streamed"):
-    from triptych.host.hosted.loading import call_for, load
+    from triptych.host.hosted.load import call_for, load
 
     with gathering() as notices, torch.inference_mode():
         clip, _ = load(call_for([f"converted/{name}" for name in files], kind.type, "auto", "auto", weights))

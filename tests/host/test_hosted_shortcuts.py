@@ -73,26 +73,26 @@ def test_an_edit_behind_an_image_computes_only_the_new_rows(new_comfy, name, wei
 def test_the_kept_rows_stay_within_their_cap(new_comfy):
     from triptych.engine import cache
 
-    with hosted.pair("lumina2") as clips, mock.patch.object(cache, "ROWS_CAP", 2 << 20):
+    with hosted.pair("lumina2") as clips, mock.patch.object(cache, "PREFIX_CAP", 2 << 20):
         kind = warmed("lumina2", clips)
         for first in "abcdef":
             share(kind, clips, f"{first} {PROMPT}")
-        assert 0 < sum(past.nbytes for _, past in cache.CACHE.rows.items()) <= 2 << 20
+        assert 0 < sum(past.nbytes for _, past in cache.CACHE.prefixes.items()) <= 2 << 20
         assert share(kind, clips, f"f {PROMPT}.") < 0.3 and share(kind, clips, f"a {PROMPT}.") > 0.9
 
 
 def test_a_shortcut_that_fails_its_check_is_not_taken(new_comfy):
     """As if ComfyUI had changed how its decoder goes on from earlier rows."""
-    from triptych.host.hosted.shortcuts import agreement, continuing
+    from triptych.host.hosted.shortcuts import agreement, kv_cache
 
-    from_row = continuing._from_row
+    from_row = kv_cache._from_row
 
     def from_position_zero(given, start):
         rest = from_row(given, start)
         return {**rest, "position_ids": rest["position_ids"] - start}
 
     with (
-        mock.patch.object(continuing, "_from_row", from_position_zero),
+        mock.patch.object(kv_cache, "_from_row", from_position_zero),
         mock.patch.dict(agreement._verdicts, clear=True),
         hosted.pair("lumina2") as clips,
     ):
@@ -158,11 +158,11 @@ def test_a_long_prompt_never_holds_the_scores_of_all_its_pairs(new_comfy, name):
 
 def test_a_pass_on_the_cpu_keeps_no_tensor_for_each_layer(new_comfy):
     """Each would pin the freed memory around it, so that a long prompt's memory grew with the model's depth."""
-    from triptych.host.hosted.steps import Steps
+    from triptych.host.hosted import passes
 
     with (
         hosted.pair("lumina2") as clips,
-        mock.patch.object(Steps, "check", autospec=True, side_effect=Steps.check) as check,
+        mock.patch.object(passes, "check_result", wraps=passes.check_result) as check,
     ):
         for clip in clips:
             clip.encode_from_tokens_scheduled(clip.tokenize("a fox in no other test"))

@@ -6,6 +6,8 @@ from unittest import mock
 
 import torch
 
+import hosted_kinds
+from support import hosted
 from support.simulated import FAKE, GIB
 
 MIB = 1 << 20
@@ -89,18 +91,30 @@ def test_without_dynamic_vram_only_the_shortfall_is_asked_for(comfy):
         assert model.vram == 7 * GIB - 500 * MIB
 
 
-def test_may_keep_means_that_neither_pages_nor_pins_are_evicted(new_comfy):
+def test_weights_stay_on_the_gpu_only_if_no_page_is_evicted(new_comfy):
     from triptych.host.memory import HostMemory
 
-    def answers(unused, **machine):
-        with gpu(unused, **machine) as management:
+    def answer(unused):
+        with gpu(unused) as management:
             loaded(management, 12 * GIB, pinned=14 * GIB)
-            return HostMemory().may_keep(9 * GIB, GIB, FAKE), HostMemory().may_reside(9 * GIB, GIB, FAKE)
+            return HostMemory().may_reside(9 * GIB, GIB, FAKE)
 
-    assert answers(12 * GIB) == (True, True)
-    assert answers(2 * GIB) == (False, False)  # though 14 GiB could be had
-    assert answers(12 * GIB, ram=10 * GIB) == (False, True)
-    assert answers(12 * GIB, TOTAL_PINNED_MEMORY=28 * GIB) == (False, True)
+    assert answer(12 * GIB) and not answer(2 * GIB)  # though 14 GiB could be had
+
+
+def test_a_plan_counts_a_pictures_rows_and_comfyuis_reserve(new_comfy):
+    from triptych.engine import runner
+    from triptych.host.hosted.call import Invocation
+
+    picture = {"type": "image", "data": torch.zeros(()).expand(1, 2048, 2048, 3)}
+    assert Invocation("", "encode_token_weights", {"qwen": [[(5, 1.0), (picture, 1.0)]]}, (), {}).rows >= 64 * 64
+    planned = []
+    with hosted.thin("wan") as (kind, names), mock.patch.object(runner, "place", wraps=runner.place) as place:
+        for reserve in (0, 700 * MIB):
+            with mock.patch("comfy.model_management.EXTRA_RESERVED_VRAM", reserve):
+                hosted_kinds.use(kind, hosted_kinds.ours(kind, names), text=str(reserve)[0])
+            planned.append(place.call_args.args[2])
+    assert planned[1] - planned[0] == 700 * MIB
 
 
 def test_keeping_an_encoder_takes_no_pinned_ram_from_other_models(new_comfy):
@@ -122,7 +136,7 @@ def test_a_full_gpu_and_the_flag_against_pinning(new_comfy):
     from triptych.host.memory import HostMemory
 
     with gpu(0, get_free_memory=mock.Mock(side_effect=RuntimeError("CUDA error: out of memory"))):
-        assert HostMemory().free(FAKE) == 0 and not HostMemory().may_keep(1, 1, FAKE)
+        assert HostMemory().free(FAKE) == 0 and not HostMemory().may_reside(1, 1, FAKE)
     assert HostMemory().may_pin()
     with mock.patch.object(args, "disable_pinned_memory", True):
         assert not HostMemory().may_pin()
@@ -131,10 +145,10 @@ def test_a_full_gpu_and_the_flag_against_pinning(new_comfy):
 def test_a_merge_on_another_device_reads_each_weight_once(comfy):
     import comfy.model_management as management
 
-    from triptych.host.lazy import LazyTensor, Source
+    from triptych.host.clip.lazy import LazyTensor, TensorSource
 
     read = mock.Mock(return_value=torch.arange(6.0).view(2, 3))
     moved = management.cast_to_device(
-        LazyTensor.of((2, 3), torch.float32, Source(read)), FAKE, torch.float32, copy=True
+        LazyTensor.of((2, 3), torch.float32, TensorSource(read)), FAKE, torch.float32, copy=True
     )
     assert moved.tolist() == [[0, 1, 2], [3, 4, 5]] and read.call_count == 1

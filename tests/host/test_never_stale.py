@@ -21,7 +21,7 @@ LAYER = "lora_te1_text_model_encoder_layers_0_mlp_fc1"
 
 @contextmanager
 def only_encoders_in(*folders):
-    from triptych.host import folders as ours
+    from triptych.host.files import folders as ours
 
     with mock.patch.object(ours, "roots", lambda kind: list(folders) if kind == "text_encoders" else []):
         yield
@@ -45,7 +45,7 @@ def test_a_lora_copied_over_does_not_poison_the_cache(comfy, shallow):
 
 
 def test_a_lora_that_changes_during_an_encode(new_comfy):
-    from triptych.host.patches import patches_for
+    from triptych.host.clip.patches import patches_for
 
     difference = torch.ones(4, 4)
     patches = patches_for("l.", {"l.w": [(1.0, ("diff", (difference,)), 1.0, None, None)]}, {})
@@ -110,7 +110,7 @@ def test_new_loaders_start_on_a_file_that_fits(new_comfy, shallow, tmp_path):
 
 
 def test_folders_are_walked_again_only_after_a_change(new_comfy, tmp_path):
-    from triptych.host import folders, listings
+    from triptych.host.files import folders, listings
 
     (tmp_path / "deep").mkdir()
     (tmp_path / "deep/a.gguf").touch()
@@ -133,7 +133,7 @@ def test_sockets_are_named_as_on_the_node(new_comfy, shallow):
 def test_a_vocabulary_and_a_template_file_count_as_changes(new_comfy, shallow, tmp_path):
     import folder_paths
 
-    from triptych.host import folders
+    from triptych.host.files import folders
 
     (tmp_path / "umt5.safetensors").symlink_to(shallow.path("umt5"))
     with only_encoders_in(tmp_path), mock.patch.object(folder_paths, "input_directory", str(tmp_path)):

@@ -21,7 +21,7 @@ def files(shallow, *kinds):
     """Gives each kind's first file. They are the only text encoders that the user has."""
     import folder_paths
 
-    from triptych.host import folders
+    from triptych.host.files import folders
 
     with ExitStack() as stack:
         names = [stack.enter_context(hosted.thin(kind))[1] for kind in kinds]

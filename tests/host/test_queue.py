@@ -1,257 +1,227 @@
-"""Queued prompts are encoded with the running one. Each job must give what a stock CLIP gives for it alone."""
+"""Queued prompts are encoded while ComfyUI has their encoder on the GPU. The GPU and the clock are simulated."""
 
+import logging
 import os
-from contextlib import contextmanager
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import comfy_host
-import comfy_queue
 import hosted_kinds
-from comfy_queue import kept, node
+import kind_parity
+from comfy_queue import node
 from kind_parity import LIMIT, error
 from support import hosted
+from support.queued import (
+    EXTRAS,
+    IDEAS,
+    assert_as_stock,
+    both,
+    enhanced,
+    loader,
+    on_a_small_gpu,
+    pack_node,
+    picture,
+    reports,
+    sampled,
+)
 
-IDEAS = ["a red fox", "two grey cats in the rain", "an old boat at night, oil on linen", "snow"]
-EXTRAS = ("nodes_primitive", "nodes_logic", "nodes_string", "nodes_textgen", "nodes_qwen", "nodes_mage")
-
-
-@contextmanager
-def queue(unnoticed=1e6):
-    """Thin files take no time to read, so most tests allow any delay. `queue.passes` counts the passes."""
-    from triptych.engine import runner
-    from triptych.engine.joint import time_limit
-    from triptych.host.ahead import upcoming
-
-    upcoming._ran.clear()  # this queue's executor has run nothing yet
-    with comfy_queue.queue() as made, mock.patch.object(time_limit, "UNNOTICED", unnoticed):
-        made.passes = mock.Mock(wraps=runner.place)
-        with mock.patch.object(runner, "place", made.passes):
-            yield made
+SIXTEEN = [f"fox number {number}" for number in range(16)]
 
 
-def loader(kind, names, **options):
-    files = dict(zip(("clip_name", "clip_name2", "clip_name3"), names, strict=False))
-    return node("TriptychLoadCLIP", type=kind.type, **files, **options)
+def job(clip, text, **more):
+    return sampled(both(clip, text) | more, "yes", "no")
 
 
-def both(clip, text, negative="blurry"):
-    texts = {"yes": text, "no": negative}
-    encodes = {name: node("CLIPTextEncode", clip=["clip", 0], text=text) for name, text in texts.items()}
-    return kept({"clip": clip, **encodes}, *texts)
+def with_lora(graph, name, strength=1.0):
+    lora = node("LoraLoader", model=None, clip=["clip", 0], lora_name=name, strength_model=0.0, strength_clip=strength)
+    encodes = {
+        key: node("CLIPTextEncode", clip=["lora", 1], text=graph[key]["inputs"]["text"]) for key in ("yes", "no")
+    }
+    return graph | {"lora": lora} | encodes
 
 
-def assert_as_stock(queue, done, graphs, kind, names):
-    """Against the same graphs with stock's loader, one by one."""
-    hosted_kinds.add_loader(kind)
-    expected = queue.one_by_one(*(graph | {"clip": hosted_kinds.stock_node(kind, names)} for graph in graphs))
-    for ours, stocks in zip(done, expected, strict=True):
-        assert ours.error is None and stocks.error is None and ours.values.keys() == stocks.values.keys()
-        for name, values in stocks.values.items():
-            assert error(ours.values[name], values) <= LIMIT
+@pytest.mark.parametrize("name", ["anima", "sd3", "wan_fp8_scaled"])
+def test_sixteen_prompts_evict_the_diffusion_model_once(new_comfy, name):
+    with hosted.thin(name) as (kind, names):
+        graphs = [job(loader(kind, names), text) for text in SIXTEEN]
+        with on_a_small_gpu() as gpu:
+            done = gpu.queue.run(*graphs)
+        assert gpu.evictions == 1 and "Also encoded 16 upcoming prompts" in reports(done[0])
+        assert_as_stock(done, graphs, kind, names)
 
 
-def reports(job):
-    return " ".join(line for message in job.messages.values() for line in message.get("report", ()))
+@pytest.mark.parametrize("scene", ["one job", "a queue", "loras", "an enhancer", "enhancers"])
+@pytest.mark.parametrize("name", ["lumina2", "sd3_l_t5"])
+def test_the_switch_never_does_more_than_stock(new_comfy, name, scene):
+    comfy_host.add_nodes(*EXTRAS)
+    name = "z_image" if "enhancer" in scene and name != "lumina2" else name
+    with hosted.thin(name) as (kind, names):
+        clip, lora = hosted_kinds.stock_node(kind, names), kind_parity.write_lora(kind, hosted_kinds.stock(kind, names))
+        texts = [job(clip, idea) for idea in (*IDEAS, IDEAS[0])]
+        enhancers = [sampled(enhanced(clip, idea, seed), "yes") for seed, idea in enumerate(IDEAS)]
+        graphs = {
+            "one job": texts[:1],
+            "a queue": texts,
+            "loras": [
+                with_lora(graph, lora, strength) for graph, strength in zip(texts, (1, 1, 0.5, 1, 1), strict=True)
+            ],
+            "an enhancer": enhancers[:1],
+            "enhancers": [*enhancers, texts[0]],
+        }[scene]
+        with on_a_small_gpu() as stock:
+            expected = stock.queue.run(*graphs)
+        with hosted.switch_on(), on_a_small_gpu() as ours:
+            done = ours.queue.run(*graphs)
+    assert [one.error for one in done] == [None] * len(graphs)
+    assert error([one.values for one in done], [one.values for one in expected]) <= LIMIT
+    assert 0 < ours.moved <= stock.moved and ours.loads <= stock.loads and ours.evictions <= stock.evictions
+    assert ours.tokens == stock.tokens and bool(ours.tokens) == ("enhancer" in scene)
+    assert ours.moved < stock.moved or len(graphs) == 1
 
 
-@pytest.mark.parametrize(("name", "passes"), [("z_image", 1), ("sd3", 3), ("wan_fp8_scaled", 1), ("ltx2_fp4_mixed", 1)])
-def test_a_queue_takes_one_pass_for_each_encoder(new_comfy, name, passes):
-    with hosted.thin(name) as (kind, names), queue() as jobs:
-        graphs = [both(loader(kind, names), idea) for idea in IDEAS]
-        done = jobs.run(*graphs)
-        assert jobs.passes.call_count == passes, jobs.passes.call_count
-        assert "Also encoded 1 other prompt of this workflow and encoded 3 queued prompts" in reports(done[0])
-        assert_as_stock(jobs, done, graphs, kind, names)
-
-
-def test_the_loaders_of_single_encoders_do_the_same(comfy, shallow):
-    def graph(idea):
-        encoders = {key: node("TriptychLoadEncoder", name=shallow.name(key)) for key in ("l", "t5")}
-        joined = node("TriptychSD3", clip_l=["l", 0], t5xxl=["t5", 0])
-        ours = node("TriptychEncode", clip=["clip", 0], text=f"({idea}:1.2)", syntax="comfy", weighting="comfy")
-        return encoders | both(joined, idea) | {"yes": ours}
-
-    with queue() as jobs:
-        done = jobs.run(*map(graph, IDEAS))
-        assert jobs.passes.call_count == 2 and "3 queued prompts" in reports(done[0]), jobs.passes.call_count
+def test_the_running_job_waits_twice_its_own_call_and_then_for_the_prompt_that_has_started(new_comfy):
+    with hosted.thin("anima") as (kind, names):
+        graphs = [job(loader(kind, names), text) for text in SIXTEEN]
+        with on_a_small_gpu(eviction_seconds=0) as gpu, kind_parity.empty_cache():
+            gpu.queue.run(graphs[0])  # with the checks at first use
+            prompt = gpu.queue.run(graphs[1])[0].seconds
         hosted.restart()
-        with mock.patch.dict(os.environ, TRIPTYCH_ENCODE_AHEAD="0", TRIPTYCH_CACHE_DIR="off"):
-            alone = jobs.run(*map(graph, IDEAS))
-        assert jobs.passes.call_count == 2 + 2 * len(IDEAS)  # ComfyUI itself remembers the negative prompt
-    assert all(error(one.values["yes"], other.values["yes"]) <= LIMIT for one, other in zip(done, alone, strict=True))
-    assert "T5-XXL" in done[0].messages["yes"]["report"][-1] and len(done[0].messages["yes"]["report"]) <= 3
+        with on_a_small_gpu(eviction_seconds=1.25 * prompt) as gpu:
+            done = gpu.queue.run(*graphs)
+    # A call that loads takes 2.25 prompts' time, so four further prompts end within twice that, and a fifth starts.
+    assert "Also encoded 5 upcoming prompts" in reports(done[0]) and gpu.evictions == 3
+    assert max(one.seconds for one in done) == pytest.approx(7.25 * prompt)
 
 
-def picture(name, seed):
+def test_the_executors_clean_up_runs_before_each_prompt(new_comfy):
+    from triptych.host import compat
+
+    with hosted.thin("anima") as (kind, names), on_a_small_gpu() as gpu:
+        seen, run = [], compat.run_node
+        with mock.patch.object(compat, "run_node", lambda *args: seen.append(gpu.clean_ups) or run(*args)):
+            gpu.queue.run(*(job(loader(kind, names), idea) for idea in IDEAS))
+    assert seen == [2, 3, 4, 5]  # the first is the executor's own, after the loader
+
+
+@pytest.mark.parametrize("case", ["on a cpu", "streamed", "turned off", "not cached"])
+def test_elsewhere_nothing_is_done_ahead(new_comfy, case):
+    from triptych.host import compat
+
+    with hosted.thin("anima") as (kind, names), mock.patch.object(compat, "run_node") as run, on_a_small_gpu() as gpu:
+        options = {"on a cpu": {"device": "cpu", "weights": "stock"}, "streamed": {"weights": "streamed"}}.get(case, {})
+        with (
+            mock.patch.dict(os.environ, TRIPTYCH_ENCODE_AHEAD=str(int(case != "turned off"))),
+            torch.nn.modules.module.register_module_forward_hook(lambda *_: None)
+            if case == "not cached"
+            else nullcontext(),
+        ):
+            done = gpu.queue.run(*(job(loader(kind, names, **options), idea) for idea in IDEAS))
+    assert not run.called and [one.error for one in done] == [None] * 4
+
+
+def test_a_model_that_generates_in_its_encode_node_is_never_run_ahead(new_comfy):
+    from triptych.host.prefetch.cheap_nodes import is_encoder
+
+    comfy_host.add_nodes("nodes_ace", "nodes_minimax_music", *EXTRAS)
+    assert is_encoder("TextEncodeAceStepAudio") and is_encoder("TextEncodeQwenImageEditPlus")
+    assert not any(map(is_encoder, ("TextEncodeAceStepAudio1.5", "MiniMaxMusic3TextEncode", "TextGenerate")))
+
+
+def test_small_pictures_are_worked_out_and_a_large_one_waits_for_its_job(new_comfy):
     import folder_paths
     from PIL import Image
 
-    os.makedirs(folder_paths.get_input_directory(), exist_ok=True)
-    pixels = (hosted_kinds.image(seed)[0] * 255).byte().numpy()
-    Image.fromarray(pixels).save(os.path.join(folder_paths.get_input_directory(), name))
-    return node("LoadImage", image=name)
+    def edit(image):
+        inputs = {"clip": ["clip", 0], "image1": ["image", 0], "prompt": "make it snow"}
+        encode = node("TextEncodeQwenImageEditPlus", **inputs)
+        return sampled({"clip": loader(kind, names), "image": image, "yes": encode}, "yes")
 
-
-def enhanced(clip, idea, seed, image=None, enhance=True):
-    sampling = {"temperature": 0.7, "top_k": 64, "top_p": 0.95, "min_p": 0.0, "repetition_penalty": 1.05, "seed": seed}
-    inputs = {"sampling_mode": "on", **{f"sampling_mode.{name}": value for name, value in sampling.items()}}
-    inputs |= {"image": ["image", 0]} if image else {}
-    graph = {
-        "clip": clip,
-        "idea": node("PrimitiveString", value=idea),
-        "text": node("TextGenerate", clip=["clip", 0], prompt=["idea", 0], max_length=4 + seed, **inputs),
-        "either": node("ComfySwitchNode", switch=enhance, on_true=["text", 0], on_false=["idea", 0]),
-        "yes": node("CLIPTextEncode", clip=["clip", 0], text=["either", 0]),
-    }
-    return kept(graph | ({"image": image} if image else {}), "either", "yes")
-
-
-@pytest.mark.parametrize("name", ["krea2", "qwen35_2b", "gemma4_e2b"])
-def test_enhancers_share_their_passes_and_then_the_encodes_do(new_comfy, name):
     comfy_host.add_nodes(*EXTRAS)
-    with hosted.thin(name) as (kind, names), queue() as jobs:
-        clip = loader(kind, names)
-        graphs = [
-            enhanced(clip, IDEAS[0], 1),
-            enhanced(clip, IDEAS[0], 2),
-            enhanced(clip, IDEAS[1], 3, picture("queued.png", 1)),
-            enhanced(clip, IDEAS[2], 4, enhance=False),
+    with hosted.thin("qwen_image") as (kind, names):
+        small = picture("small.png", 1)
+        Image.new("RGB", (2100, 2100)).save(os.path.join(folder_paths.get_input_directory(), "large.png"))
+        costly = [
+            node("LoadImage", image="large.png"),
+            node("EmptyImage", width=2200, height=2200, batch_size=1, color=9),
         ]
-        done = jobs.run(*graphs)
-        assert jobs.passes.call_count == 2, [reports(job) for job in done]
-        assert "generated 2 queued texts" in reports(done[0]) and "encoded 3 queued prompts" in reports(done[0])
-        assert done[0].values["either"] != done[1].values["either"]
-        assert_as_stock(jobs, done, graphs, kind, names)
+        graphs = [job(loader(kind, names), "a fox"), edit(small), *map(edit, costly)]
+        with on_a_small_gpu(eviction_seconds=60) as gpu:
+            done = gpu.queue.run(*graphs)
+        assert ["cache hit" in reports(one) for one in done[1:]] == [True, False, False]
+        assert_as_stock(done, graphs, kind, names)
 
 
-def test_a_prompt_behind_an_image_that_is_being_computed_waits_for_its_rows(new_comfy):
-    comfy_host.add_nodes(*EXTRAS)
-
-    def graph(idea, image):
-        texts = {"yes": idea, "no": "blurry"}
-        edit = {"clip": ["clip", 0], "image1": ["image", 0]}
-        encodes = {name: node("TextEncodeQwenImageEditPlus", prompt=text, **edit) for name, text in texts.items()}
-        return kept({"clip": loader(kind, names), "image": image, **encodes}, *texts)
-
-    with hosted.thin("qwen_image") as (kind, names), queue() as jobs:
-        from triptych.host.hosted.shortcuts import tower
-
-        graphs = [graph(IDEAS[seed], picture(f"edit{seed}.png", seed)) for seed in (1, 2)]
-        with mock.patch.object(tower, "Snapshot", wraps=tower.Snapshot) as seen:  # once for each run of the tower
-            done = jobs.run(*graphs)
-        assert jobs.passes.call_count == 2 and seen.call_count == 2, jobs.passes.call_count
-        assert_as_stock(jobs, done, graphs, kind, names)
-
-
-def test_a_list_of_prompts_is_one_pass_and_another_packs_node_never_runs_early(new_comfy):
+def test_lists_and_clip_skip_are_worked_out_and_another_packs_node_never_runs_early(new_comfy):
     import nodes
 
     comfy_host.add_nodes("nodes_toolkit", *EXTRAS)
-    ran = []
-
-    class Wildcard:
-        FUNCTION, RETURN_TYPES = "run", ("STRING",)
-        INPUT_TYPES = classmethod(lambda cls: {"required": {"text": ("STRING",)}})
-
-        def run(self, text):
-            ran.append(jobs.server.prompt_queue.get_tasks_remaining())
-            return (text,)
-
-    with hosted.thin("z_image") as (kind, names), queue() as jobs:
+    with hosted.thin("z_image") as (kind, names):
+        clip, ran = loader(kind, names), []
         ideas = {idea: node("PrimitiveString", value=idea) for idea in IDEAS}
         listed = node("CreateList", **{f"inputs.input{number}": [idea, 0] for number, idea in enumerate(IDEAS)})
+        skip = node("CLIPSetLastLayer", clip=["clip", 0], stop_at_clip_layer=-3)
         graphs = [
-            both(loader(kind, names), ["list", 0]) | ideas | {"list": listed},
-            both(loader(kind, names), ["pack", 0]) | {"pack": node("Wildcard", text="a wild card")},
+            job(clip, "a fox"),
+            job(clip, ["list", 0], list=listed, **ideas),
+            job(clip, "", skip=skip, yes=node("CLIPTextEncode", clip=["skip", 0], text="a fox")),
+            job(clip, ["pack", 0], pack=node("Wildcard", text="a wild card")),
         ]
-        nodes.NODE_CLASS_MAPPINGS["Wildcard"] = Wildcard
-        done = jobs.run(*graphs)
-        assert jobs.passes.call_count == 2 and ran == [1] and len(done[0].values["yes"]) == 4, jobs.passes.call_count
-        assert_as_stock(jobs, done, graphs, kind, names)
+
+        def wildcard(text):
+            ran.append(gpu.queue.server.prompt_queue.get_tasks_remaining())
+            return (text,)
+
+        with mock.patch.dict(nodes.NODE_CLASS_MAPPINGS, Wildcard=pack_node(wildcard, ("STRING",), text="STRING")):
+            with on_a_small_gpu() as gpu:
+                done = gpu.queue.run(*graphs)
+            assert gpu.evictions == 2 and ran == [1] and len(done[1].values["yes"]) == 4
+            assert_as_stock(done, graphs, kind, names)
+
+
+def test_a_lora_is_loaded_and_logged_only_by_its_own_job(new_comfy):
+    import folder_paths
+
+    with hosted.thin("sd15") as (kind, names):
+        os.makedirs(folder := folder_paths.get_folder_paths("loras")[0], exist_ok=True)
+        save_file({"lora_unet_x.lora_up.weight": torch.ones(2, 2)}, os.path.join(folder, "unet.safetensors"))
+        graphs = [with_lora(job(loader(kind, names), idea), "unet.safetensors") for idea in IDEAS]
+        with on_a_small_gpu() as gpu, mock.patch.object(logging, "warning") as warning:
+            gpu.queue.run(*graphs)
+    assert gpu.evictions == 1 and sum("not loaded" in call.args[0] for call in warning.call_args_list) == 1
 
 
 def test_results_wait_for_their_jobs_with_no_cache_at_all_and_then_go(new_comfy):
     from triptych.engine.cache import CACHE
 
     off = {"TRIPTYCH_CACHE_DIR": "off", "TRIPTYCH_CACHE_RAM_MB": "0"}
-    with hosted.thin("z_image") as (kind, names), queue() as jobs, mock.patch.dict(os.environ, off):
-        sizes = []
-        graphs = [both(loader(kind, names), idea) for idea in IDEAS]
-        jobs.run(*graphs, after_each=lambda: sizes.append(CACHE._promised.size))
-        assert jobs.passes.call_count == 1 and sizes == sorted(set(sizes), reverse=True), sizes
-        jobs.run(both(loader(kind, names), "another"))
-        assert CACHE._promised.size == 0
-        with mock.patch("triptych.engine.cache.PROMISED_CAP", 1):
-            jobs.run(*graphs, after_each=lambda: sizes.append(CACHE._promised.size))
-        assert sizes[-4:] == [0] * 4
+    with hosted.thin("z_image") as (kind, names), on_a_small_gpu() as gpu, mock.patch.dict(os.environ, off):
+        sizes, graphs = [], [job(loader(kind, names), idea) for idea in IDEAS]
+        gpu.queue.run(*graphs, after_each=lambda: sizes.append(CACHE._prefetched.size))
+        assert gpu.evictions == 1 and sizes == sorted(set(sizes), reverse=True) and sizes[-1] == 0, sizes
+        with mock.patch("triptych.engine.cache.PREFETCH_CAP", 1):
+            gpu.queue.run(*graphs)
+        assert gpu.evictions == 5
 
 
-def test_cancel_ends_all_the_passes_at_once(new_comfy):
-    import threading
-
+def test_cancel_ends_the_queued_prompts_too(new_comfy):
     import nodes
 
-    from triptych.engine.linear import Weights
+    from triptych.host import compat
 
-    with hosted.thin("z_image") as (kind, names), queue() as jobs:
-        graphs, products = [both(loader(kind, names), idea) for idea in IDEAS], []
-        threads, product = threading.active_count(), Weights._product
+    with hosted.thin("z_image") as (kind, names):
+        graphs, ran, run = [job(loader(kind, names), idea) for idea in IDEAS], [], compat.run_node
 
         def cancelling(*args):
-            products.append(jobs.server.prompt_queue.get_tasks_remaining())
-            if len(products) == 20:
-                nodes.interrupt_processing()
-            return product(*args)
+            ran.append(gpu.queue.server.prompt_queue.get_tasks_remaining())
+            result = run(*args)
+            nodes.interrupt_processing(len(ran) == 2)
+            return result
 
-        with mock.patch.object(Weights, "_product", cancelling):
-            done = jobs.run(*graphs)
-        assert done[0].error == "interrupted" and products.count(len(graphs)) <= 21
-        assert threading.active_count() <= threads + 1
-        assert_as_stock(jobs, done[1:], graphs[1:], kind, names)
-
-
-def test_a_joint_product_that_runs_out_of_memory_costs_the_running_job_nothing(new_comfy):
-    from triptych.engine.linear import Weights
-
-    def small_only(weights, name, columns, *args):
-        if columns.shape[1] > 24:
-            raise torch.OutOfMemoryError("out of memory")
-        return product(weights, name, columns, *args)
-
-    with hosted.thin("z_image") as (kind, names), queue() as jobs:
-        graphs, product = [both(loader(kind, names), idea) for idea in IDEAS], Weights._product
-        with mock.patch.object(Weights, "_product", small_only):
-            done = jobs.run(*graphs)
-        assert not any(message.get("notices") for job in done for message in job.messages.values())
-        assert_as_stock(jobs, done, graphs, kind, names)
-
-
-@pytest.mark.parametrize("name", ["z_image", "minimax_nvfp4_awq"])
-def test_prompts_share_a_pass_only_under_the_same_lora(new_comfy, name):
-    import folder_paths
-    from safetensors.torch import save_file
-
-    def graph(idea, strength):
-        strengths = {"lora_name": "queued.safetensors", "strength_model": 0.0, "strength_clip": strength}
-        lora = node("LoraLoader", model=None, clip=["clip", 0], **strengths)
-        encode = node("CLIPTextEncode", clip=["lora", 1], text=idea)
-        return kept({"clip": loader(kind, names), "lora": lora, "yes": encode}, "yes")
-
-    with hosted.thin(name) as (kind, names), queue() as jobs:
-        weights = hosted_kinds.ours(kind, names).cond_stage_model.state_dict()
-        key = next(key for key in weights if key.endswith("layers.1.self_attn.v_proj.weight"))
-        factors = {"up": torch.randn(len(weights[key]), 4), "down": torch.randn(4, weights[key].shape[1]) / 20}
-        os.makedirs(folder := folder_paths.get_folder_paths("loras")[0], exist_ok=True)
-        lora = {f"text_encoders.{key.removesuffix('weight')}lora_{side}.weight": one for side, one in factors.items()}
-        save_file(lora, os.path.join(folder, "queued.safetensors"))
-        graphs = [graph(IDEAS[0], 1.0), graph(IDEAS[0], 0.5), graph(IDEAS[1], 1.0), graph(IDEAS[1], 0.5)]
-        done = jobs.run(*graphs)
-        assert jobs.passes.call_count == 2, jobs.passes.call_count
-        hosted.restart()
-        with mock.patch.dict(os.environ, TRIPTYCH_CACHE_DIR="off"):
-            alone = jobs.one_by_one(*graphs)
-    assert error([job.values for job in done], [job.values for job in alone]) <= LIMIT
-    assert error(done[0].values, done[1].values) > 100 * LIMIT
+        with on_a_small_gpu() as gpu, mock.patch.object(compat, "run_node", cancelling):
+            done = gpu.queue.run(*graphs)
+        assert done[0].error == "interrupted" and ran.count(len(graphs)) == 2
+        assert_as_stock(done[1:], graphs[1:], kind, names)

@@ -1,4 +1,4 @@
-"""A mixed queue in a real server, with the switch on, against each job alone with the switch off."""
+"""A mixed queue in a real server on a simulated GPU, with the switch on, against each job alone with the switch off."""
 
 import time
 
@@ -6,11 +6,11 @@ import torch
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import save_file
-from test_queue import IDEAS, both, enhanced
 
 import hosted_kinds
 from comfy_queue import node
 from kind_parity import LIMIT, error
+from support.queued import IDEAS, both, enhanced
 from support.server import serving
 
 
@@ -72,7 +72,7 @@ def test_every_job_of_a_mixed_queue_gives_what_it_gives_alone(new_served, shallo
         }
         jobs["enhanced"]["gate"] = node("Gate", name="swapped", value=["yes", 0])
         server.ask("/settings", {"Triptych.ReplaceLoaders": True})
-        server.submit({"any": node("AnyDelay"), "gate": node("Gate", name="queued")})
+        server.submit({"any": node("SimulatedGpu"), "gate": node("Gate", name="queued")})
         runs = {name: server.submit(saving(graph)) for name, graph in jobs.items()}
         (server.base / "input/queued").touch()
 
@@ -82,19 +82,37 @@ def test_every_job_of_a_mixed_queue_gives_what_it_gives_alone(new_served, shallo
                 assert time.monotonic() < deadline, shown(runs[name])
                 time.sleep(0.1)
 
-        wait_until_shown("texts", "3 queued prompts")  # the cancelled, the noticed, and the one with no LoRA
+        wait_until_shown(
+            "texts", "4 upcoming prompts"
+        )  # its other one, the cancelled, the noticed and the one with no LoRA
         server.ask("/queue", {"delete": [runs.pop("cancelled")]})
         (server.base / "input/replaced").touch()
-        wait_until_shown("enhanced", "generated 2 queued texts")
+        wait_until_shown("enhanced", "held by ComfyUI")
         write_picture(server, "two.png", 4)
         (server.base / "input/swapped").touch()
 
         entries = {name: server.wait_for(run) for name, run in runs.items()}
         assert "embedding:" in str(entries.pop("faulty")["status"]["messages"][-1][1]["exception_message"])
         assert "<lora" in shown(runs["noticed"]) and "<lora" not in shown(runs["texts"])
-        assert "1 queued prompt" in shown(runs["lora"])
+        assert "cache hit" in shown(runs["no lora"]) and "cache hit" not in shown(runs["lora"])
         server.ask("/settings", {"Triptych.ReplaceLoaders": False})
         results = {name: values_of(entry) for name, entry in entries.items()}
         for name, result in results.items():
             assert error(result, values_of(server.queue(saving(jobs[name])))) <= LIMIT, name
         assert error(results["lora"], results["no lora"]) > 100 * LIMIT
+
+
+def test_clearing_the_queue_frees_its_results(new_served, shallow, tmp_path):
+    with serving(new_served, tmp_path, shallow) as server:
+        names = server.run({"files": node("ThinFiles", kind="z_image")})["files"]["names"]
+        clip = node("TriptychLoadCLIP", clip_name=names[0], type="lumina2")
+        server.submit({"gpu": node("SimulatedGpu"), "gate": node("Gate", name="queued")})
+        first = saving(both(clip, IDEAS[0])) | {"gate": node("Gate", name="cleared", value=["yes", 0])}
+        runs = [server.submit(graph) for graph in (first, *(saving(both(clip, idea)) for idea in IDEAS[1:]))]
+        (server.base / "input/queued").touch()
+        while "upcoming" not in str(server.ask(f"/triptych/messages/{runs[0]}")):
+            assert not server.ask(f"/history/{runs[0]}")
+            time.sleep(0.1)
+        server.ask("/queue", {"clear": True})
+        (server.base / "input/cleared").touch()
+        assert server.run({"1": node("PrefetchedBytes")})["1"]["bytes"] == [0]

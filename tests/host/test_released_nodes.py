@@ -30,7 +30,7 @@ def test_node(comfy, name, release, old):
 @pytest.mark.parametrize(("release", "name", "old"), interface.recorded("interface.json", "settings"))
 def test_setting(new_comfy, name, release, old):
     """Users' saved settings and their scripts hold these names."""
-    from triptych.host import options
+    from triptych.host.ui import settings
 
-    (toggle,) = (one for one in vars(options).values() if getattr(one, "setting", None) == name)
+    (toggle,) = (one for one in vars(settings).values() if getattr(one, "setting", None) == name)
     assert {"variable": toggle.variable, "default": toggle.default} == old

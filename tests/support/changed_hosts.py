@@ -17,7 +17,7 @@ class Change:
     kind: str = "lumina2"
     steps: tuple = TEXT
     quant: str = ""
-    runs: str = "streamed"  # or "stock" for the twin, or "loader" for stock's own loader
+    runs: str = "streamed"  # or "stock" for weights that ComfyUI holds, or "loader" for stock's own loader
     notice: str = ""  # what the log must say; with none, it must say nothing
     edit_costs: float = 1.5  # at most this share of stock's arithmetic for the second step
 
@@ -109,6 +109,23 @@ KNOWN = {
         quant="next_fp4",
         runs="stock",
         notice="format that is newer than Triptych",
+    ),
+    "an MLP that is given its norm": Change(
+        {
+            "comfy/text_encoders/qwen35.py": """
+                def _mlp(self, x, norm=None, _inner=MLP.forward):
+                    return _inner(self, x if norm is None else norm(x))
+                def _block(self, x, attention_mask=None, past_key_value=None, **more):
+                    mixer, more = (self.linear_attn, {}) if hasattr(self, "linear_attn") else (self.self_attn, more)
+                    more.update(attention_mask=attention_mask, past_key_value=past_key_value)
+                    mixed, past = mixer(self.input_layernorm(x), **more)
+                    x = x + mixed
+                    return x + self.mlp(x, norm=self.post_attention_layernorm), past
+                MLP.forward, Qwen35TransformerBlock.forward = _mlp, _block
+            """
+        },
+        kind="qwen35_2b",
+        edit_costs=0.7,
     ),
     "fixed keys and values": Change(
         {

@@ -41,7 +41,8 @@ def switch_on():
             switch.on_prompt({})
             yield
     finally:
-        switch.on_prompt({})
+        with mock.patch.dict(os.environ, TRIPTYCH_REPLACE_GGUF_LOADERS="0"):
+            switch.on_prompt({})
 
 
 def switched(kind, names):
@@ -90,3 +91,8 @@ def simulated_gpu(free):
         patches.enter_context(mock.patch.object(management, "get_free_memory", free_memory))
         yield patches.enter_context(mock.patch.object(management, "free_memory", wraps=management.free_memory))
         management.unload_all_models()
+
+
+def lenient():
+    """As for users, a fallback works around any error inside. Elsewhere in the tests, such an error is raised."""
+    return mock.patch.dict(os.environ, TRIPTYCH_STRICT="0")

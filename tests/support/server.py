@@ -26,7 +26,7 @@ _PLACEHOLDERS = (
     "vae/wan_2.1_vae.safetensors",
 )
 _HELPER = """
-import sys
+import importlib, sys
 sys.path.append({testbed!r})
 import comfy_host, torch
 
@@ -52,8 +52,14 @@ class KeptBytes(Node):
     def run(self, rows):
         (cache,) = (one.CACHE for name, one in sys.modules.items() if name.endswith("triptych.engine.cache"))
         if rows:
-            cache.rows.put("rows", torch.ones(rows), rows)
-        return {{"ui": {{"kept": [cache._results.size, cache.rows.size]}}}}
+            cache.prefixes.put("rows", torch.ones(rows), rows)
+        return {{"ui": {{"kept": [cache._results.size, cache.prefixes.size]}}}}
+
+class PrefetchedBytes(Node):
+    RETURN_TYPES, OUTPUT_NODE = (), True
+    def run(self):
+        (cache,) = (one.CACHE for name, one in sys.modules.items() if name.endswith("triptych.engine.cache"))
+        return {{"ui": {{"bytes": [cache._prefetched.size]}}}}
 
 class ThinFiles(Node):  # writes a kind's thin files; ComfyUI builds that kind thin from then on
     RETURN_TYPES, OUTPUT_NODE, contexts = (), True, []
@@ -79,11 +85,13 @@ class Gate(Node):  # waits until a file of this name is in the input folder
             time.sleep(0.02)
         return ()
 
-class AnyDelay(Node):  # thin files take no time to read, so queued prompts would hardly be worth encoding early
+class SimulatedGpu(Node):  # from now on; thin files load at once, so queued prompts get all the time that they need
     RETURN_TYPES, OUTPUT_NODE = (), True
     def run(self):
-        (limit,) = (one for name, one in sys.modules.items() if name.endswith("triptych.engine.joint.time_limit"))
-        limit.UNNOTICED, limit._FIRST_PASSES_ON_A_CPU = 1e6, limit.MOST_PASSES
+        import comfy.model_management as management
+        management.text_encoder_device = lambda: torch.device("cpu", 1)
+        (host,) = (name for name in sys.modules if name.endswith("triptych.host"))
+        importlib.import_module(host + ".prefetch.queued").TIME_FACTOR = 1e6
         return ()
 
 class SaveValue(Node):

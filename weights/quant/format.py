@@ -161,7 +161,7 @@ class Format(ABC):
         """A factor for each column, which belongs to the layer's input and which decoding folds into the weight."""
         return None
 
-    def for_product(self, columns: torch.Tensor, tile: Tile) -> tuple["Format", torch.Tensor]:
+    def for_matmul(self, columns: torch.Tensor, tile: Tile) -> tuple["Format", torch.Tensor]:
         """A format for the same tiles, and other columns, whose product is the same and costs less. `tile` is any."""
         return self, columns
 

@@ -69,7 +69,7 @@ def _rescale(unpacked: Tile, out: torch.Tensor, scratch: Scratch) -> None:
 
 @dataclass(frozen=True)
 class Ggml(Format):
-    columns_are_reordered: bool = False  # by `for_product`, so that IQ4's values can stay in look-up order
+    columns_are_reordered: bool = False  # by `for_matmul`, so that IQ4's values can stay in look-up order
 
     @classmethod
     def detect(cls, layer: Layer) -> Format | None:
@@ -83,7 +83,7 @@ class Ggml(Format):
     def decodes_on_device(self) -> bool:
         return self.stored.dtype in _IN_TORCH
 
-    def for_product(self, columns: torch.Tensor, tile: Tile) -> tuple[Format, torch.Tensor]:
+    def for_matmul(self, columns: torch.Tensor, tile: Tile) -> tuple[Format, torch.Tensor]:
         if self.stored.dtype not in _IN_LOOKUP_ORDER:
             return self, columns
         return replace(self, columns_are_reordered=True), small_blocks.to_lookup_order(columns)

@@ -55,7 +55,7 @@ class Nvfp4(BlockScaled):
             scales.append(self.smoothing.floats(files))
         return Tile(self.stored.rows(files, start, stop), tuple(scales))
 
-    def for_product(self, columns: torch.Tensor, tile: Tile) -> tuple[Format, torch.Tensor]:
+    def for_matmul(self, columns: torch.Tensor, tile: Tile) -> tuple[Format, torch.Tensor]:
         if self.smoothing is None:
             return self, columns
         smoothing = tile.scales[2][:, None]

@@ -39,7 +39,7 @@ class Rotated(Format):
     def decode_as_stored(self, tile: Tile, out: torch.Tensor, scratch: Scratch) -> RowScale:
         """`decode` into float32, without turning the values back."""
 
-    def for_product(self, columns: torch.Tensor, tile: Tile) -> tuple[Format, torch.Tensor]:
+    def for_matmul(self, columns: torch.Tensor, tile: Tile) -> tuple[Format, torch.Tensor]:
         """Rotate the input. Rotating the weight would cost as much as a product with `rotation` columns."""
         groups = columns.float().reshape(-1, self.rotation, columns.shape[1])
         rotated = _hadamard(self.rotation, columns.device) @ groups

@@ -4,6 +4,7 @@ import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ....configs.recipes import RECIPES
@@ -30,6 +31,10 @@ _MULTILINGUAL = 250_000  # rows of a T5's embedding table
 _NOT_WEIGHTS = (*COMPANIONS, *VOCABULARIES, "scaled_fp8")
 _FOLDED_KERNEL = "visual.patch_embed.proj.weight"  # GGUF has at most four dimensions, so its first two are joined
 _COLOURS = 3
+_SECOND_TABLE = (
+    "is Long-CLIP with its second table of positions, which ComfyUI's own loader ignores. "
+    "Triptych uses it as its makers do, so the picture differs from ComfyUI's."
+)
 
 
 class _Renamed(Mapping[str, Weight]):
@@ -109,7 +114,9 @@ def _by_key_map(candidate: Candidate, label: str) -> EncoderFile:
     checkpoint = candidate.open()
     checkpoint = checkpoint.for_stock or checkpoint
     weights = {name: weight for name, weight in checkpoint.weights.items() if not isinstance(weight.format, Absent)}
-    return EncoderFile(label, (candidate.bundle,), weights, lambda: _vocabulary_for(candidate), candidate.measured.part)
+    remarks = (f"{label} {_SECOND_TABLE}",) if any(weight.tail for weight in weights.values()) else ()
+    vocabularies = partial(_vocabulary_for, candidate)
+    return EncoderFile(label, (candidate.bundle,), weights, vocabularies, candidate.measured.part, remarks=remarks)
 
 
 def _part_of_slot(slot: str) -> str:

@@ -7,8 +7,8 @@ import comfy.ops
 import torch
 
 from ....engine.values import tensors_in
-from ....notices import log, notify
-from ..weights.operations import plain_loading
+from ....notices import guarded, notify
+from ..streaming.operations import plain_loading
 
 _TOLERANCE = 1e-5
 _verdicts: dict[object, bool] = {}
@@ -42,14 +42,12 @@ def same(actual: Any, expected: Any) -> bool:
 
 
 def agrees(subject: object, check: Callable[[], bool]) -> bool:
-    """The check's verdict, taken once. A check that cannot even run has failed."""
+    """Return the check's verdict, which is taken once. A check that cannot even run has failed."""
     if subject not in _verdicts:
-        try:
-            with torch.random.fork_rng(devices=[]), torch.no_grad():
-                _verdicts[subject] = check()
-        except Exception:
-            log.debug("Triptych: a shortcut does not suit this ComfyUI, and is not taken.", exc_info=True)
-            _verdicts[subject] = False
+        verdict = False
+        with guarded("checking a shortcut"), torch.random.fork_rng(devices=[]), torch.no_grad():
+            verdict = check()
+        _verdicts[subject] = verdict
     if not _verdicts[subject]:
         notify("A shortcut is not taken: on this ComfyUI it does not give the plain pass's numbers.")
     return _verdicts[subject]

@@ -12,19 +12,19 @@ from typing import Any
 import torch
 from comfy.sd1_clip import SDClipModel
 
-from ...replacing import replaced
-from ..settings import is_no_change
+from ...compat import replaced
+from ..snapshot import is_own_method
 from . import decoder, padding, tower
 
 
 def _is_watched(module: torch.nn.Module) -> bool:
     """Whether a hook or a forward of its own would see fewer rows than in the plain pass."""
-    has_own_forward = "forward" in vars(module) and not is_no_change(module, "forward", module.forward)
+    has_own_forward = "forward" in vars(module) and not is_own_method(module, "forward", module.forward)
     return has_own_forward or bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def _decoder_forward(scope: str, encoder: Any, first_position: int, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """In place of the decoder's `forward`. The layer is read now: ACE-Step's root chooses one for each call."""
+    """Stand in for the decoder's `forward`. The layer is read now: ACE-Step's root chooses one for each call."""
     uses_last = encoder.layer == "last" or type(encoder).forward is not SDClipModel.forward
     return decoder.forward(decoder.Needs(scope, uses_last, first_position), model, *args, **kwargs)
 

@@ -1,8 +1,7 @@
-"""Through a language model's decoder: no block above the highest that is used, and no row that is known already."""
+"""Shortcuts in a language model's decoder: skip the blocks whose output is unused, and reuse a cached prefix."""
 
 import copy
 import inspect
-from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
@@ -11,13 +10,13 @@ import torch
 
 from ....engine.cache import CACHE
 from ....errors import TriptychError
-from . import attention, continuing, skipping
+from . import attention, kv_cache, skipping
 from .agreement import TinyOperations, agrees, same, with_random_weights
-from .known_rows import Prompt
+from .prefix_cache import Prompt
 
-# The decoders that we know, each with its way to go on from known rows.
+# The decoders that we know, each with its way to continue from a cached prefix.
 _WAYS: dict[str, Any] = {
-    "comfy.text_encoders.llama.Llama2_": continuing,
+    "comfy.text_encoders.llama.Llama2_": kv_cache,
     "comfy.text_encoders.qwen35.Qwen35Transformer": skipping,
     "comfy.text_encoders.gemma4.Gemma4Transformer": skipping,
 }
@@ -45,7 +44,7 @@ def _way_of(decoder: Any) -> Any:
 
 
 def _shallower(decoder: Any, needs: Needs, given: dict[str, Any]) -> Any:
-    """A view of the decoder that ends at the highest block in use. Its final norm would then fall on that block."""
+    """Return a view of the decoder that ends at the highest block in use, and has no final norm."""
     taps, depth = given.get("intermediate_output"), len(decoder.layers)
     if isinstance(taps, int):
         given["intermediate_output"] = taps = taps + depth if taps < 0 else taps
@@ -62,21 +61,21 @@ def _shallower(decoder: Any, needs: Needs, given: dict[str, Any]) -> Any:
 
 
 def _may_reuse_rows(decoder: Any, given: dict[str, Any]) -> bool:
-    """Fewer bits than float32's would round otherwise than the plain pass. A masked first row sees later ones."""
+    """Return whether the prefix cache is exact here. It is not below float32, or if the first row is masked."""
     (batch, rows, _), mask, way = given["embeds"].shape, given.get("attention_mask"), _way_of(decoder)
     if given["embeds"].dtype != torch.float32 or batch != 1 or rows <= 2 or not (mask is None or mask[0, 0]):
         return False
     kept = rows if mask is None else int(mask[0].nonzero()[-1]) + 1
-    return kept * way.bytes_of_a_row(decoder) < CACHE.rows.cap() and way.suits(decoder, given)
+    return kept * way.bytes_of_a_row(decoder) < CACHE.prefixes.cap() and way.suits(decoder, given)
 
 
 def _rows_in(decoder: Any, caches: Any) -> int:
-    """How many rows generation has computed so far. Before Qwen3.5, ComfyUI had no method for that."""
+    """Return how many rows generation has computed so far. Before Qwen3.5, ComfyUI had no method for that."""
     return int(decoder.get_past_len(caches) if hasattr(decoder, "get_past_len") else caches[0][2])
 
 
 def forward(needs: Needs, decoder: Any, *args: Any, **kwargs: Any) -> Any:
-    """In place of the decoder's `forward`."""
+    """Stand in for the decoder's `forward`."""
     plain = type(decoder).forward
     given = dict(inspect.signature(plain).bind(decoder, *args, **kwargs).arguments)
     del given["self"]
@@ -95,8 +94,7 @@ def forward(needs: Needs, decoder: Any, *args: Any, **kwargs: Any) -> Any:
             return plain(decoder, **given)
         outputs = (len(decoder.layers), given.get("intermediate_output"), given.get("final_layer_norm_intermediate"))
         prompt = Prompt((needs.scope, embeds.device.type, repr(outputs)), {**given, "config": decoder.config})
-        with nullcontext() if caches else prompt.under_way():
-            return _way_of(decoder).forward(decoder, prompt, given)
+        return _way_of(decoder).forward(decoder, prompt, given)
 
 
 def _tiny_like(decoder: Any) -> Any:
@@ -108,7 +106,10 @@ def _tiny_like(decoder: Any) -> Any:
 
 
 def _check(decoder: Any) -> bool:
-    tiny, plain = _tiny_like(decoder), type(decoder).forward
+    plain = type(decoder).forward
+    if "past_key_values" not in inspect.signature(plain).parameters:  # as in ComfyUI 0.3.64
+        return False
+    tiny = _tiny_like(decoder)
     first, second = torch.randn(2, 1, 9, 16, dtype=torch.float32)
     second[:, :5] = first[:, :5]
     image: dict[str, Any] = {"embeds_info": [{"type": "image", "index": 3, "size": 4, "extra": None}]}
@@ -131,9 +132,9 @@ def _check(decoder: Any) -> bool:
             return False
         return not may_drop_padding(decoder) or agree(first, "all", skipped=3)
     finally:
-        for _, past in CACHE.rows.items():
+        for _, past in CACHE.prefixes.items():
             if scope in str(past.key):
-                CACHE.rows.remove(past)
+                CACHE.prefixes.remove(past)
 
 
 def may_drop_padding(decoder: Any) -> bool:
@@ -142,7 +143,7 @@ def may_drop_padding(decoder: Any) -> bool:
 
 
 def known_decoder(encoder: Any) -> Any:
-    """The decoder inside one of a model's encoders, if the shortcuts hold for it."""
+    """Return the decoder inside one of a model's encoders, if the shortcuts hold for it."""
     decoder: Any = getattr(encoder.transformer, "model", None)
     if _way_of(decoder) is None:
         return None

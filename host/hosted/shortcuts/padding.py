@@ -23,7 +23,7 @@ def _is_pad(token: Any, pad: int) -> bool:
 
 
 def without_trailing_padding(encoder: Any, sequences: list[list[Any]]) -> Any:
-    """In place of the encoder's `forward`. Only what follows an end token is sure to be masked."""
+    """Stand in for the encoder's `forward`. Only what follows an end token is sure to be masked."""
     pad, end, length = encoder.special_tokens["pad"], encoder.special_tokens.get("end"), len(sequences[0])
     rows = 1
     for sequence in sequences:
@@ -77,7 +77,7 @@ def _drops_leading_padding(root: Any) -> bool:
 
 
 def without_leading_padding(root: Any, tokens: Any) -> tuple[Any, int]:
-    """LTX-2's tokens with no padding, and the position of the first of them."""
+    """Return LTX-2's tokens with no padding, and the position of the first of them."""
     encode = getattr(type(root), "encode_token_weights", None)
     if encode is None or f"{encode.__module__}.{encode.__qualname__}" != _LTX or not isinstance(tokens, dict):
         return tokens, 0

@@ -1,7 +1,7 @@
 """CLIP and T5 keep no state between their layers and their root, so each sequence's output can be cached alone."""
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import comfy.clip_model
@@ -13,7 +13,6 @@ from comfy.sd1_clip import SDClipModel
 from ....engine.cache import CACHE
 from ....engine.hashing import digest
 from ....engine.values import map_tensors, tensors_in
-from ..call import Call
 
 _TRANSFORMERS = (comfy.clip_model.CLIPTextModel, comfy.text_encoders.t5.T5)
 
@@ -34,42 +33,21 @@ def are_all_of(root: torch.nn.Module, paths: Collection[str]) -> bool:
     return bool(paths) and all(key.startswith(tuple(f"{path}." for path in paths)) for key in root.state_dict())
 
 
-def keys_of(call: Call) -> list[str]:
-    return [digest(call.scope, sequence) for sequence in call.tokens]
-
-
-def _rows(output: Any, index: int) -> Any:
-    return map_tensors(output, lambda tensor: tensor[index : index + 1])
-
-
-def entries(keys: list[str], batch: Any) -> dict[str, Any]:
-    """The output for a batch, as one entry for each of its sequences."""
-    return {key: _rows(batch, index) for index, key in enumerate(keys)}
-
-
-def stand_in(encoder: Any, call: Call) -> Any:
-    """Zeros in the shape of the encoder's output."""
-    width = encoder.transformer.get_input_embeddings().weight.shape[1]
-    hidden = torch.zeros(len(call.tokens), len(call.tokens[0]), width)
-    masks = [{"attention_mask": torch.ones(hidden.shape[:2])}] if encoder.return_attention_masks else []
-    return hidden, hidden[:, 0], *masks
-
-
 def _joined(outputs: list[Any]) -> Any:
     columns = iter(zip(*map(tensors_in, outputs), strict=True))
     device = management.intermediate_device()
     return map_tensors(outputs[0], lambda _: torch.cat([tensor.to(device) for tensor in next(columns)]))
 
 
-def encode_cached(call: Call, compute: Callable[[Call], tuple[Any, bool]]) -> Any:
-    """The output for the call's batch. `compute` gets it with the unknown sequences, and says whether to keep it."""
-    keys = keys_of(call)
-    by_key = dict(zip(keys, call.tokens, strict=True))
+def encode_cached(model_key: str, sequences: list[Any], compute: Callable[[list[Any]], tuple[Any, bool]]) -> Any:
+    """Return the output for a batch. `compute` gets the sequences that are not cached, as `Cache.fetch_all` says."""
+    keys = [digest(model_key, sequence) for sequence in sequences]
+    by_key = dict(zip(keys, sequences, strict=True))
 
     def compute_the_rest(known: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         wanted = [key for key in by_key if key not in known]
-        batch, may_keep = compute(replace(call, tokens=[by_key[key] for key in wanted]))
-        return entries(wanted, batch), may_keep
+        batch, may_cache = compute([by_key[key] for key in wanted])
+        return {key: map_tensors(batch, itemgetter(slice(row, row + 1))) for row, key in enumerate(wanted)}, may_cache
 
     outputs = CACHE.fetch_all(by_key, compute_the_rest)
     return _joined([outputs[key] for key in keys])

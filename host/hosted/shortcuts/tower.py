@@ -6,7 +6,6 @@ import torch
 
 from ....engine.cache import CACHE
 from ....engine.hashing import digest
-from ....engine.joint import follower
 from ....engine.values import all_finite, map_tensors, tensors_in
 from ..snapshot import Snapshot
 
@@ -17,8 +16,6 @@ _TOWERS = {
     "comfy.text_encoders.gemma4.Gemma4VisionEncoder",
     "comfy.clip_model.CLIPVision",
 }
-_VALUES_OF_A_ROW = 3 * 32 * 32  # about so many of an image's values become one row of the language model
-_under_way: list[str] = []  # the keys that the members of a joint pass are computing
 
 
 def is_known(module: torch.nn.Module) -> bool:
@@ -26,17 +23,11 @@ def is_known(module: torch.nn.Module) -> bool:
 
 
 def once(scope: str, generates: bool, tower: torch.nn.Module, pixels: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """In place of the tower's `forward`. Its output is kept only if the run left nothing on the model."""
+    """Stand in for the tower's `forward`. Its output is kept only if the run left nothing on the model."""
 
     def compute() -> tuple[Any, bool]:
-        if key in _under_way and not generates:
-            follower.leave_rather_than_repeat(pixels.numel() // _VALUES_OF_A_ROW)
-        before = Snapshot(tower)
-        _under_way.append(key)
-        try:
-            result = type(tower).forward(tower, pixels, *args, **kwargs)
-        finally:
-            _under_way.remove(key)
+        before = Snapshot(tower, with_tensors=False)
+        result = type(tower).forward(tower, pixels, *args, **kwargs)
         return result, not before.changes() and all(all_finite(tensor) for tensor in tensors_in(result))
 
     key = digest("tower", scope, pixels, args, kwargs)

@@ -1,0 +1,43 @@
+"""The parts of ComfyUI's CLIP and ModelPatcher that Triptych relies on. ComfyUI ships no types of its own."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+PatchLists = dict[str, list[Any]]  # by the weight's key: (strength, patch, strength of the model, offset, function)
+
+
+class Patcher(Protocol):
+    model: torch.nn.Module
+    parent: "Patcher | None"
+    load_device: torch.device
+    patches: PatchLists
+    patches_uuid: object
+    object_patches: dict[str, object]
+    weight_wrapper_patches: dict[str, list[Callable[[torch.Tensor], torch.Tensor]]]
+    injections: dict[str, object]  # a bypass LoRA's wrappers of layers
+    is_injected: bool
+    forced_hooks: object
+    current_hooks: object
+
+    def loaded_size(self) -> int: ...
+    def patch_hooks(self, hooks: object) -> None: ...
+    def unpatch_hooks(self) -> None: ...
+    def inject_model(self) -> None: ...
+    def eject_model(self) -> None: ...
+    def get_attachment(self, key: str) -> Any: ...
+    def set_attachments(self, key: str, attachment: object) -> None: ...
+
+
+class Clip(Protocol):
+    patcher: Patcher
+    cond_stage_model: Any  # a module, of another class for each kind of model
+    tokenizer: Any
+
+    def clone(self) -> "Clip": ...
+    def tokenize(self, text: str) -> Any: ...
+    def encode_from_tokens_scheduled(self, tokens: Any) -> Any: ...
+    def load_model(self, tokens: Any = ...) -> Patcher: ...
+    def get_sd(self) -> dict[str, torch.Tensor]: ...
+    def get_key_patches(self) -> PatchLists: ...
