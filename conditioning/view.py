@@ -1,11 +1,10 @@
 """The token view: what each encoder reads, as data for the page and as text. No encoder runs."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from ..tokenizers.chunking import Token
 from ..tokenizers.reader import Reading
-from ..tokenizers.vocabulary import Vocabulary
 from .bound import BoundEncoder
 
 Cell = dict[str, Any]  # text, weight, kind, and count where it stands for several tokens
@@ -13,10 +12,16 @@ _BROKEN = "\ufffd"  # what a part of a letter decodes to
 _LONGEST_RUN = 16  # tokens in one cell
 
 
-def _cell(token: Token, bound: BoundEncoder, vocabulary: Vocabulary) -> Cell:
-    if not isinstance(token.id, int):
-        fits = len(token.id) == bound.encoder.architecture.width
-        kind, text = "embedding" if fits else "ignored", f"embedding:{token.label}"
+class Spelling(Protocol):
+    def shown(self, *ids: int) -> str: ...
+
+
+def _cell(token: Token, width: int | None, vocabulary: Spelling) -> Cell:
+    if isinstance(token.id, dict):  # ComfyUI's form of a picture or a sound
+        kind, text = "embedding", str(token.id.get("type", "image"))
+    elif not isinstance(token.id, int):
+        kind = "embedding" if width in (None, token.id.shape[-1]) else "ignored"
+        text = f"embedding:{token.label}" if token.label else "embedding"
     elif token.label is not None:
         kind, text = "unreadable", token.label
     else:
@@ -24,7 +29,7 @@ def _cell(token: Token, bound: BoundEncoder, vocabulary: Vocabulary) -> Cell:
     return {"text": text, "weight": token.weight, "kind": kind}
 
 
-def whole_letters(cells: list[Cell], ids: list[Any], decode: Callable[[list[int]], str]) -> list[Cell]:
+def _whole_letters(cells: list[Cell], ids: list[Any], decode: Callable[[list[int]], str]) -> list[Cell]:
     """A byte-level vocabulary cuts a rare letter into tokens that spell nothing alone. They get one cell."""
     joined: list[Cell] = []
     unfinished: list[int] = []
@@ -46,14 +51,19 @@ def token_count(encoder: dict[str, Any]) -> int:
     return sum(cell.get("count", 1) for chunk in encoder["chunks"] for cell in chunk["tokens"])
 
 
+def chunk_view(tokens: list[Token], padding: int, width: int | None, vocabulary: Spelling) -> dict[str, Any]:
+    """Describe one chunk of any encoder: its tokens without the padding, and how much of that there is."""
+    cells = [_cell(token, width, vocabulary) for token in tokens]
+    cells = _whole_letters(cells, [token.id for token in tokens], lambda ids: vocabulary.shown(*ids))
+    return {"tokens": cells, "padding": padding}
+
+
 def _chunk(tokens: list[Token], bound: BoundEncoder) -> dict[str, Any]:
-    slot, vocabulary = bound.slot, bound.encoder.vocabulary
+    slot, encoder = bound.slot, bound.encoder
     shown = max((row + 1 for row, token in enumerate(tokens) if token.word), default=0 if slot.start is None else 1)
     if slot.end is not None:
         shown += 1
-    cells = [_cell(token, bound, vocabulary) for token in tokens[:shown]]
-    cells = whole_letters(cells, [token.id for token in tokens[:shown]], lambda ids: vocabulary.shown(*ids))
-    return {"tokens": cells, "padding": len(tokens) - shown}
+    return chunk_view(tokens[:shown], len(tokens) - shown, encoder.architecture.width, encoder.vocabulary)
 
 
 def token_view(encoders: Mapping[str, BoundEncoder], readings: Mapping[str, Reading]) -> dict[str, Any]:

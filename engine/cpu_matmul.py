@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-FEW_ROWS = 8  # up to here, a product is fastest on the rows as they lie
+FEW_ROWS = 8  # up to here, a matmul is fastest on the rows as they lie
 _SHORT_TILE = 256  # rows; oneDNN shares out a tile of up to this many unevenly between its threads
 _LARGEST_TILE = 1 << 23  # elements
 
@@ -23,7 +23,7 @@ def _by_onednn(matrix: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
 
 @cache
 def _onednn_works() -> bool:
-    """Whether it gives whole numbers exactly. The operator is that of torch's own compiler, and no public one."""
+    """Return whether oneDNN multiplies whole numbers exactly. Its operator is private to torch's compiler."""
     matrix = torch.arange(48, dtype=torch.float32, device="cpu").view(8, 6)
     columns = torch.arange(24, dtype=torch.float32, device="cpu").view(6, 4)
     try:
@@ -37,7 +37,7 @@ def _has_avx512() -> bool:
 
 
 def _describe_processor() -> str:
-    """A text that names the processor's maker. Python's own does on Windows, but not on Linux."""
+    """Return a text that names the processor's maker. Python's own does on Windows, but not on Linux."""
     try:
         return Path("/proc/cpuinfo").read_text(encoding="utf-8")
     except OSError:
@@ -55,7 +55,7 @@ def _prefers_onednn(rows: int) -> bool:
 
 
 def tile_elements(rows: int, weight_rows: int, row_length: int) -> int:
-    """The size of tile for a weight's product with this many rows of input."""
+    """Return the size of tile for multiplying a weight by this many rows of input."""
     if rows == 1 and _prefers_onednn(rows):
         return 1 << 22
     few_threads = torch.get_num_threads() <= 2

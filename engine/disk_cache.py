@@ -52,7 +52,7 @@ def disk_cap() -> int:
 
 
 def folder(even_if_off: bool = False) -> Path | None:
-    """Where the entries are, or None while the cache is off. It may still hold some then."""
+    """Return where the entries are, or None while the cache is off. It may still hold some then."""
     chosen = os.environ.get(FOLDER_VARIABLE, "").strip()
     if chosen and chosen.lower() != "off":
         return Path(os.path.expanduser(chosen))
@@ -67,7 +67,7 @@ def folder(even_if_off: bool = False) -> Path | None:
 
 
 def disk_files(place: Path) -> Iterator[tuple[int, int, Path]]:
-    """(last use, size, path) of our own files. Other processes may remove any of them at any time."""
+    """Yield (last use, size, path) of our own files. Other processes may remove any of them at any time."""
     with suppress(OSError), os.scandir(place) as found:
         for file in found:
             with suppress(OSError):
@@ -121,7 +121,7 @@ def _touch(path: Path) -> None:
 
 
 def _own_code() -> str:
-    """A hash of the code that computes results, so that an update never gets those of the version before it."""
+    """Hash the code that computes results, so that an update never gets those of the version before it."""
     package, hasher = Path(__file__).parent.parent, hashlib.sha256()
     for path in sorted([*package.glob("*.py"), *(path for name in _CODE for path in (package / name).rglob("*.py"))]):
         hasher.update(path.read_bytes())
@@ -136,7 +136,7 @@ def _path_of(key: str, place: Path) -> Path:
 
 
 def _make_private(place: Path) -> None:
-    """Entries hold prompts' token ids and generated text. A folder that holds other things keeps its own rights."""
+    """Let only the user read the entries, which reveal prompts. A folder with other things keeps its rights."""
     with suppress(OSError):
         place.mkdir(mode=0o700, parents=True, exist_ok=True)
         if place.stat().st_mode & 0o077:
@@ -157,7 +157,7 @@ class DiskCache:
         self._shrinking: dict[Path, threading.Thread] = {}
 
     def read(self, place: Path, key: str) -> bytes | None:
-        """None for an entry that is damaged, too. The fresh result will replace it."""
+        """Return an entry's bytes, or None if it is absent or damaged. A fresh result will replace it."""
         try:
             with open(path := _path_of(key, place), "rb") as file:
                 checksum, payload = file.read(32), file.read()

@@ -31,7 +31,7 @@ def _installed(package: str) -> str:
 
 
 def _own_version() -> str:
-    """A clone in custom_nodes is not an installed package."""
+    """Read the version from pyproject.toml, since a clone in custom_nodes is not an installed package."""
     with suppress(OSError):
         if stated := re.search(r'^version = "(.+)"', (_ROOT / "pyproject.toml").read_text("utf-8"), re.MULTILINE):
             return stated[1]
@@ -47,7 +47,7 @@ def _versions() -> Iterator[str]:
 
 
 def _line(title: str, find: Callable[[], str]) -> str:
-    """The report matters most on a machine where things fail."""
+    """Return a line of the report, with the error in it if finding out fails. Such machines need it most."""
     try:
         return f"{title}: {find()}"
     except Exception as error:
@@ -64,12 +64,10 @@ def _description(device: torch.device, memory: Memory) -> str:
 
 
 def _self_check(device: torch.device, memory: Memory) -> str:
-    """Every check, with those that encodes in this process have already run."""
+    """Run every check, and list the verdicts with those of the checks that encodes have already run."""
     for compute in (torch.float32, torch.bfloat16):
-        if selfcheck.matmul_fault(device, compute, memory.may_pin()):
-            selfcheck.matmul_fault(device, compute, pinned=False)
-    if selfcheck.attention_fault(device, fused=True):
-        selfcheck.attention_fault(device, fused=False)
+        selfcheck.matmul_fault(device, compute, memory.may_pin())
+    selfcheck.attention_fault(device)
     for weight in probes.sample_weights():
         selfcheck.decoder_fault(device, weight, Files(()), torch.float32)
     verdicts = selfcheck.verdicts(device)
@@ -104,7 +102,7 @@ def _cache() -> str:
 
 
 def _without_user_names(text: str) -> str:
-    """In paths, that is: elsewhere a user called "cuda" or "a" would make the report unreadable."""
+    """Remove user names from paths. Elsewhere, removing a user called "cuda" would spoil the report."""
     home = os.path.expanduser("~")
     if Path(home).name:
         text = re.sub(re.escape(home) + r"(?![^\\/,\s\"])", "~", text, flags=re.IGNORECASE)
@@ -116,7 +114,7 @@ def _without_user_names(text: str) -> str:
 
 
 def report(host_lines: Sequence[str] = (), host_device: torch.device = CPU, memory: Memory | None = None) -> str:
-    """A host adds its own lines, and its device, which may be of a kind that only it knows."""
+    """Return the report. A host adds its own lines, and its device, which may be of a kind that only it knows."""
     lines = [*_versions(), *host_lines, ""]
     lines += [f"cpu: {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}", _matrix(CPU)]
     devices = dict.fromkeys(device for device in (*map(torch.device, accelerators()), host_device) if device != CPU)

@@ -36,12 +36,12 @@ def _feed(hasher: Any, value: Any) -> None:
 
 
 def tensor_bytes(tensor: torch.Tensor) -> Any:
-    """The tensor's bytes as a numpy array, with no copy if it is contiguous and on the CPU."""
+    """Return the tensor's bytes as a numpy array, with no copy if it is contiguous and on the CPU."""
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
 
 
 def digest(*values: Any) -> str:
-    """A hash of tensors, numbers and text, in any tuples, lists and dicts. Anything else raises NoIdentity."""
+    """Return a hash of tensors, numbers and text, in any tuples, lists and dicts. Anything else raises NoIdentity."""
     hasher = hashlib.sha256()
     _feed(hasher, values)
     return hasher.hexdigest()

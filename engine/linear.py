@@ -15,7 +15,6 @@ from ..weights.quant.ggml import Ggml
 from ..weights.weight import Weight
 from ..weights.weight_set import WeightSet
 from . import cpu_matmul
-from .read_ahead import ReadAhead
 from .transfer import Feed
 from .values import Total, total_to_keep
 
@@ -51,7 +50,6 @@ class Weights:
         self._weights, self._files, self._numerics, self._patches = source.weights, files, numerics, patches
         self._tables = source.tables
         self._feed = feed or Feed(CPU)
-        self._ahead = ReadAhead(source, files)
         self.device = self._feed.device
         self._scratch = Scratch(self.device)
         self._host_scratch = self._scratch if self.device == CPU else Scratch(CPU)
@@ -65,7 +63,7 @@ class Weights:
         return self._weights[name].format.plain_dtype
 
     def held_dtype(self, name: str) -> torch.dtype | None:
-        """The dtype whose rounding the weight has, if any. A quantised weight is not rounded again."""
+        """Return the dtype whose rounding the weight has, if any. A quantised weight is not rounded again."""
         return None if self._plain_dtype(name) is None else self._numerics.storage_of(name)
 
     def in_fp8(self, name: str) -> bool:
@@ -77,32 +75,27 @@ class Weights:
     def _patched(self, name: str) -> bool:
         return self._patches is not None and name in self._patches
 
-    def _read(self, name: str, weight: Weight, elements: int) -> Iterator[Tile]:
-        """The weight's tiles. It is a generator, so that one which is on the device asks nothing of the disk."""
-        self._ahead.reached(name)
-        yield from weight.tiles(self._files, elements)
-
     def _decodes_on_host(self, name: str, scratch: Scratch) -> bool:
         return scratch.device != CPU and not self._weights[name].format.decodes_on_device
 
-    def _unpacked_tiles(self, name: str, weight: Weight, format: Ggml, elements: int) -> Iterator[Tile]:
-        """GGUF's tiles with their bits unpacked. That takes many small operations, so it is done for several."""
+    def _unpacked_tiles(self, weight: Weight, format: Ggml, elements: int) -> Iterator[Tile]:
+        """Yield a GGUF's tiles with their bits unpacked. That takes many small operations, so several go at once."""
         step = max(16, elements // weight.row_length // 16 * 16)
-        for stored in self._read(name, weight, max(1, _UNPACKED_TILE // elements) * step * weight.row_length):
+        for stored in weight.tiles(self._files, max(1, _UNPACKED_TILE // elements) * step * weight.row_length):
             unpacked = format.unpack(stored, self._scratch)
             yield from (unpacked[start : start + step] for start in range(0, len(unpacked), step))
 
     def _tiles(self, name: str, weight: Weight, rows: int) -> Iterator[Tile]:
-        """The tiles of the weight or of some of its rows, on the device, sized for a product with this many rows."""
+        """Yield the weight's tiles on the device, sized for a matmul with this many rows of input."""
         format, is_whole = weight.format, weight is self._weights[name]
         if self.device == CPU:
             elements = cpu_matmul.tile_elements(rows, weight.row_count, weight.row_length)
             if isinstance(format, Ggml):
-                return self._unpacked_tiles(name, weight, format, elements)
+                return self._unpacked_tiles(weight, format, elements)
         else:
             is_packed = format.stored.size < prod(format.shape) and not isinstance(format, Ggml)
             elements = DEVICE_TILE * (2 if is_packed else 1)  # fewer kernels, in the same memory
-        stored = self._read(name, weight, elements)
+        stored = weight.tiles(self._files, elements)
         if self._decodes_on_host(name, self._scratch):  # these are several times their size, so they never stay
             return (Tile(self._feed.send(weight.floats(tile, self._host_scratch))) for tile in stored)
         size = sum(one.size for one in (format.stored, *format.scales)) if self._feed.room else 0
@@ -114,7 +107,7 @@ class Weights:
         self._feed.room = 0 if self.device == CPU else max(room, self._feed.room)
 
     def _decode(self, name: str, tile: Tile, out: torch.Tensor, scratch: Scratch) -> torch.Tensor:
-        """`Weight.decode`, also for a tile that `_tiles` has already decoded."""
+        """Decode a tile into `out`, or only copy it if `_tiles` has already decoded it on the CPU."""
         if not self._decodes_on_host(name, scratch):
             return self._weights[name].decode(tile, out, scratch)
         return out.copy_(tile.values)
@@ -132,11 +125,11 @@ class Weights:
         return weight.patched(whole, self._files, partial(self._patches.apply, name, storage=storage))
 
     def tensor(self, name: str) -> torch.Tensor:
-        """A whole weight of any rank, as a new tensor on the device."""
+        """Return a whole weight of any rank, as a new tensor on the device."""
         return self._whole(name, self._tiles(name, self._weights[name], 1), self._scratch)
 
     def rows(self, name: str, ids: Sequence[int] | torch.Tensor) -> torch.Tensor:
-        """Rows of an embedding table, for ids of any shape. The table is never cast whole or sent to the device."""
+        """Look up ids of any shape in an embedding table, which is never cast whole or sent to the device."""
         weight, ids = self._weights[name], torch.as_tensor(ids, dtype=torch.int64).cpu()
         if not ids.numel():
             return torch.empty(*ids.shape, weight.row_length, dtype=torch.float32, device=self.device)
@@ -163,7 +156,7 @@ class Weights:
         return out.copy_(torch.mm(matrix, columns))
 
     def _matmul_by_tiles(self, name: str, columns: torch.Tensor, some: range | None, patched: bool) -> torch.Tensor:
-        """weight @ columns, a tile at a time."""
+        """Compute weight @ columns, a tile at a time."""
         weight = self._weights[name] if some is None else self._weights[name].some_rows(some)
         out = torch.empty(weight.row_count, columns.shape[1], dtype=torch.float32, device=self.device)
         compute, plain, held, done = self._numerics.compute, self._plain_dtype(name), self.held_dtype(name), 0
@@ -189,7 +182,7 @@ class Weights:
         return out
 
     def matmul(self, x: torch.Tensor, name: str, some: range | None = None, patched: bool = True) -> torch.Tensor:
-        """x @ weight.T, or that of `some` of its rows. The fastest way is weight @ x.T, on whole registers of rows."""
+        """Compute x @ weight.T, or `some` of its columns. The fastest way is weight @ x.T, with x padded to 8 rows."""
         flat = x.reshape(-1, x.shape[-1])
         rows = len(flat)
         if rows <= cpu_matmul.FEW_ROWS or self.device != CPU:
@@ -204,12 +197,12 @@ class Weights:
         return out.reshape(*x.shape[:-1], out.shape[1])
 
     def input_scale(self, name: str) -> torch.Tensor | None:
-        """The factors by which the layer's input is multiplied before any LoRA sees it, if it has such."""
+        """Return the factors by which the layer's input is multiplied before any LoRA sees it, if it has such."""
         stored = self._weights[name].format.input_scale
         return None if stored is None else self._feed.send_once(stored.floats(self._files))
 
     def linear(self, x: torch.Tensor, stem: str) -> torch.Tensor:
-        """The layer whose tensors are `stem.weight` and, if there is one, `stem.bias`, on input of any rank."""
+        """Apply the layer whose tensors are `stem.weight` and, if there is one, `stem.bias`."""
         out = self.matmul(x, f"{stem}.weight")
         if f"{stem}.bias" in self._weights:
             out += self.tensor(f"{stem}.bias")

@@ -14,7 +14,6 @@ from ..notices import notify
 from ..weights.weight_set import WeightSet
 from . import selfcheck
 from .linear import DEVICE_TILE, Patches
-from .selfcheck import CheckedWays
 from .transfer import LANES, Feed, Resident, feed_for
 
 Result = TypeVar("Result")
@@ -107,15 +106,9 @@ def _clear_space(resident: Resident, working: int, memory: Memory) -> None:
 
 
 def _discard_pending_error(device: torch.device) -> None:
-    """CUDA reports a failed allocation once more, at the next kernel, which may be the sampler's."""
+    """Run one kernel, since CUDA reports a failed allocation again at the next, which may be the sampler's."""
     with suppress(RuntimeError):
         torch.ones(1, dtype=torch.uint8, device=device).add_(1).cpu()
-
-
-def _run_on(device: torch.device, kept: Resident | None, ways: CheckedWays, run: Callable[[Feed], Result]) -> Result:
-    feed = feed_for(device, kept) if ways.pinned else Feed(device, kept)
-    with closing(feed), ways.attention():
-        return run(feed)
 
 
 def place(
@@ -135,13 +128,13 @@ def place(
         kept = None
         try:
             _clear_space(resident, working, memory)
-            ways = selfcheck.checked_ways(source, device, compute, memory.may_pin())
-            if ways is None:
+            if not selfcheck.may_run(source, device, compute, memory.may_pin()):
                 break
             if first_try and not resident.active and memory.may_reside(resident.size, working, device):
                 memory.keep(resident)
             kept = resident if resident.active else None
-            return _run_on(device, kept, ways, run), device
+            with closing(feed_for(device, kept) if memory.may_pin() else Feed(device, kept)) as feed:
+                return run(feed), device
         except NotImplementedError as error:
             notify(f"{device} cannot do a step that {label} needs ({quoted(error, 120)}), so it runs on the CPU.")
             break

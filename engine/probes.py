@@ -26,7 +26,7 @@ _GGUF_TYPES = "Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 Q3_K Q2_K IQ4_NL IQ4_XS"
 
 
 def _random(*shape: int, seed: int) -> torch.Tensor:
-    """From a generator of its own, so that the user's seed gives the same picture whether or not a check ran."""
+    """Draw from a generator of our own, so that the user's seed gives the same picture with or without a check."""
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device=CPU)
 
 
@@ -36,7 +36,7 @@ def _in_memory(data: torch.Tensor, dtype: str, shape: tuple[int, ...]) -> Tensor
 
 
 def _difference(found: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> str | None:
-    """Each row is held to its own largest value. The limits allow for rounding in any order."""
+    """Describe how far two results differ, relative to each row's largest value, or return None for rounding."""
     found, expected = found.to(CPU).float(), expected.float()
     limit = 1e-4 if dtype == torch.float32 else 3e-2
     finite = expected.isfinite()  # a damaged file is not the device's fault
@@ -53,7 +53,7 @@ class _SmallTiles(Weight):
 
 
 def matmul(new_feed: Callable[[], Feed], compute: torch.dtype) -> str | None:
-    """The engine's own linear layer, on a matrix of several tiles with a short last one."""
+    """Check the engine's own linear layer, on a matrix of several tiles with a short last one."""
     matrix, x = _random(_TILES * _TILE_ROWS - 16, _WIDTH, seed=0).half(), _random(13, _WIDTH, seed=1)
     weight = _SmallTiles(Plain(_in_memory(matrix, "F16", tuple(matrix.shape))))
     source = WeightSet("the self-check", (), {"probe.weight": weight})
@@ -66,7 +66,7 @@ def matmul(new_feed: Callable[[], Feed], compute: torch.dtype) -> str | None:
 
 
 def attention(device: torch.device) -> str | None:
-    """With a bias, padding and a causal mask, and a length that is no multiple of a kernel's block."""
+    """Check attention with a bias, padding, a causal mask, and a length that fits no kernel's block."""
     heads, rows, size = 2, 77, 64
     q, k, v = (_random(1, heads, rows, size, seed=seed) for seed in range(3))
     positions = torch.arange(rows, device=CPU)
@@ -78,7 +78,7 @@ def attention(device: torch.device) -> str | None:
 
 
 def _decoded(weight: Weight, files: Files, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    """The first rows of a weight, decoded on the device, as a matrix on the CPU."""
+    """Return the first rows of a weight, decoded on the device, as a matrix on the CPU."""
     scratch, pieces = Scratch(device), []
     for tile in Feed(device).tiles("", islice(weight.tiles(files, _SAMPLE), 2)):
         out = torch.full((len(tile), weight.row_length), torch.nan, dtype=dtype, device=device)
@@ -95,7 +95,7 @@ def decoder(weight: Weight, files: Files, device: torch.device, compute: torch.d
 
 
 def sample_weights() -> list[Weight]:
-    """A random weight in each common format, to check the decoders with no file at hand."""
+    """Return a random weight in each common format, to check the decoders with no file at hand."""
     shape = (_TILE_ROWS, _WIDTH)
     stored = [_in_memory(_random(*shape, seed=0).to(FLOATS[name]), name, shape) for name in FLOATS if name != "F64"]
     with suppress(ImportError):

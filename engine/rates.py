@@ -14,7 +14,7 @@ _TILE = 32 << 20  # bytes, as in a streamed pass on an fp16 file
 
 
 def _shortest(work: Callable[[], object]) -> float:
-    """`work` must wait for the device. Its first run pays for start-up, and does not count."""
+    """Return the shortest time of `work`, which must wait for the device. Its first run does not count."""
     work()
     times: list[float] = []
     while sum(times) < _SECONDS:
@@ -25,7 +25,7 @@ def _shortest(work: Callable[[], object]) -> float:
 
 
 def transfer_rate(feed: Feed) -> float:
-    """GB/s from ordinary RAM to the device, any staging copy included. It closes the feed."""
+    """Measure GB/s from ordinary RAM to the device, any staging copy included. It closes the feed."""
     tile = torch.ones(_TILE, dtype=torch.uint8, device=CPU)
 
     def send() -> object:
@@ -38,7 +38,7 @@ def transfer_rate(feed: Feed) -> float:
 
 
 def matrix_rate(device: torch.device) -> float:
-    """GFLOP/s of a float32 product."""
+    """Measure the GFLOP/s of a float32 matmul."""
     side = 1024 if device.type == "cpu" else 4096
     square = torch.randn(side, side, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device=CPU)
     square = square.to(device)

@@ -54,6 +54,7 @@ class Runner:
         rows: int,
         patches: Patches | None = None,
         altered: bool = False,
+        check: bool = True,
     ) -> tuple[Result, torch.device]:
         """Return the function's result, on the CPU, and the device that made it. The function may be called again.
 
@@ -64,7 +65,8 @@ class Runner:
             with torch.no_grad(), exact_arithmetic(feed.device), self.source.files() as files:
                 weights = Weights(self.source, files, numerics, patches, feed)
                 result = own_copy(with_stack_room(lambda: function(weights)))
-            self.check_finite(weights.watched, result, altered or patches is not None)
+            if check:
+                self.check_finite(weights.watched, result, altered or patches is not None)
             return result
 
         working = planned_memory(self.source, rows, patches) + runtime.memory.reserved()

@@ -1,13 +1,9 @@
 """Before a device is trusted, it must agree with the CPU. Each check runs once in a process, when first needed."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..errors import TriptychError, quoted
 from ..model_management import CPU, dtype_name, exact_arithmetic, is_out_of_memory
@@ -23,24 +19,13 @@ from . import probes, transfer
 _verdicts: dict[torch.device, dict[str, str | None]] = {}
 
 
-@dataclass(frozen=True)
-class CheckedWays:
-    """The ways of using a device that passed."""
-
-    pinned: bool  # or plain copies, which the device waits for
-    fused_attention: bool  # or torch's attention from ordinary products
-
-    def attention(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.fused_attention else sdpa_kernel(SDPBackend.MATH)
-
-
 def verdicts(device: torch.device) -> dict[str, str | None]:
-    """Each check that has run on the device: what was wrong, or None."""
+    """Return each check that has run on the device, with what was wrong, or None."""
     return dict(_verdicts.get(device, {}))
 
 
 def _fault(device: torch.device, name: str, probe: Callable[[], str | None]) -> str | None:
-    """Running out of memory is no verdict: it is raised, and the check runs again next time."""
+    """Run a check once, and return what was wrong. Running out of memory is raised, and is no verdict."""
     known = _verdicts.setdefault(device, {})
     if name not in known:
         try:
@@ -61,16 +46,12 @@ def matmul_fault(device: torch.device, compute: torch.dtype, pinned: bool) -> st
     return _fault(device, name, partial(probes.matmul, new_feed, compute))
 
 
-def attention_fault(device: torch.device, fused: bool) -> str | None:
-    def probe() -> str | None:
-        with CheckedWays(pinned=False, fused_attention=fused).attention():
-            return probes.attention(device)
-
-    return _fault(device, "attention" if fused else "plain attention", probe)
+def attention_fault(device: torch.device) -> str | None:
+    return _fault(device, "attention", partial(probes.attention, device))
 
 
 def decoder_fault(device: torch.device, weight: Weight, files: Files, compute: torch.dtype) -> str | None:
-    """Rows of zeros would pass on any decoder, so they leave the check to the next weight of the format."""
+    """Check a format's decoder. Rows of zeros would pass on any, so they leave that to the format's next weight."""
     name = f"decoding {weight.format.name} to {dtype_name(compute)}"
     if name not in _verdicts.get(device, {}) and not probes.has_values(weight, files):
         return None
@@ -78,14 +59,14 @@ def decoder_fault(device: torch.device, weight: Weight, files: Files, compute: t
 
 
 def _is_decoded_on_device(weight: Weight) -> bool:
-    """A derived weight goes by its source's name, but is decoded on the CPU. Integers are notes and vocabularies."""
+    """Return whether the device decodes this weight. Derived weights and integers stay on the CPU."""
     if isinstance(weight.format, (Unreadable, Derived)) or not weight.format.decodes_on_device or 0 in weight.shape:
         return False
     return weight.format.plain_dtype is None or weight.format.plain_dtype.is_floating_point
 
 
 def _any_decoder_fault(source: WeightSet, device: torch.device, compute: torch.dtype) -> str | None:
-    """Matrices go first, since they show most. Embedding tables never reach the device."""
+    """Check each format's decoder, on a matrix if there is one. Embedding tables never reach the device."""
     weights = [weight for name, weight in source.weights.items() if name not in source.tables]
     weights.sort(key=lambda weight: len(weight.shape) != 2)
     with source.files() as files:
@@ -94,33 +75,23 @@ def _any_decoder_fault(source: WeightSet, device: torch.device, compute: torch.d
 
 
 def is_sound(device: torch.device) -> bool:
-    """For a pass that does not go through `place`, as on weights that the host holds, and so has no safe way."""
+    """Return whether a result of this device may be cached, where the host holds the weights and runs the pass."""
     if device == CPU:
         return True
     try:
-        return not (matmul_fault(device, torch.float32, pinned=False) or attention_fault(device, fused=True))
+        return not (matmul_fault(device, torch.float32, pinned=False) or attention_fault(device))
     except RuntimeError:  # out of memory, so it is still unchecked
         return False
 
 
-def checked_ways(source: WeightSet, device: torch.device, compute: torch.dtype, may_pin: bool) -> CheckedWays | None:
-    """How these weights may run on the device, or None if they may not. Whatever failed gets a notice."""
-    fast_matmul = matmul_fault(device, compute, may_pin)
-    fault = fast_matmul and matmul_fault(device, compute, pinned=False)
-    fused_attention = None
-    if fault is None:
-        fused_attention = attention_fault(device, fused=True)
-        fault = fused_attention and attention_fault(device, fused=False)
-    fault = fault or _any_decoder_fault(source, device, compute)
+def may_run(source: WeightSet, device: torch.device, compute: torch.dtype, pinned: bool) -> bool:
+    """Return whether the device passes every check that these weights need. If not, a notice says which failed."""
+    fault = (
+        matmul_fault(device, compute, pinned) or attention_fault(device) or _any_decoder_fault(source, device, compute)
+    )
     if fault is not None:
         notify(
             f"{device} failed Triptych's self-check: {fault}. So {source.label} runs on the CPU, and is not cached. "
             'Update torch and the graphics driver, or set the device to "cpu".'
         )
-        return None
-    for worked_around in filter(None, (fast_matmul, fused_attention)):
-        notify(
-            f"On {device}, {worked_around} in Triptych's self-check, so a slower way that passed is used. "
-            "Updating torch and the graphics driver may help."
-        )
-    return CheckedWays(pinned=may_pin and fast_matmul is None, fused_attention=fused_attention is None)
+    return fault is None

@@ -21,6 +21,7 @@ class CallStats:
     device: torch.device = CPU  # of the last pass
     weights: str = "streamed"  # who held them in the last pass: a key of _HOLDERS
     compute: torch.dtype = torch.float32
+    usage: list[str] = field(default_factory=list)  # a line on each encoder, where our own classes ran
     notices: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -53,3 +54,9 @@ def count_pass(device: torch.device, weights: str) -> None:
     for stats in _open.get():
         stats.passes += 1
         stats.device, stats.weights = device, weights
+
+
+def note_result(usage: list[str], notices: list[str]) -> None:
+    for stats in _open.get():
+        stats.usage += usage
+        stats.notices += notices

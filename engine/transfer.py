@@ -42,15 +42,15 @@ class Feed:
         self._kept: dict[str, list[Tile]] = {}
 
     def send(self, raw: torch.Tensor) -> torch.Tensor:
-        """The tensor on the device. It is valid for work that is queued before the next call."""
+        """Return the tensor on the device. It is valid for work that is queued before the next call."""
         return raw.to(self.device)
 
     def send_all(self, raws: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """`send` for tensors that are used together."""
+        """Send tensors that are used together."""
         return [self.send(raw) for raw in raws]
 
     def send_once(self, values: torch.Tensor) -> torch.Tensor:
-        """A small tensor on the device, for as long as the caller likes."""
+        """Return a small tensor on the device, for as long as the caller likes."""
         return values.to(self.device)
 
     def close(self) -> None:
@@ -63,7 +63,7 @@ class Feed:
         return Tile(values, tuple(scales))
 
     def tiles(self, name: str, source: Iterable[Tile], size: int = 0, is_table: bool = False) -> Iterator[Tile]:
-        """The tiles on the device. `size` is their bytes. An embedding table is no part of the resident."""
+        """Yield the tiles on the device. `size` is their bytes. An embedding table never stays resident."""
         resident = self._resident
         if resident is not None and resident.active and not is_table:
             tiles = resident.tiles.get(name) or [self._sent(tile, keep=True) for tile in source]
@@ -104,7 +104,7 @@ class StreamedFeed(Feed):
         return self.send_all([raw])[0]
 
     def send_all(self, raws: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """They travel in one copy, since a copy from ordinary memory would wait for all queued work."""
+        """Send them in one pinned copy, since a copy from ordinary memory would wait for all queued work."""
         if self._last is not None:
             self._last.used = self._computing.record_event()
         lane = self._last = next(self._lanes)

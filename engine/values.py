@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import safetensors.torch
 import torch
 
 _SIMPLE = (type(None), bool, int, float, str)
@@ -12,7 +13,7 @@ Total = torch.Tensor | float
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """The same tuples, lists and dicts, made anew, with everything else in them changed."""
+    """Rebuild the tuples, lists and dicts, with `change` applied to everything else in them."""
     if type(value) in (tuple, list):
         return type(value)([map_leaves(item, change) for item in value])
     if type(value) is dict:
@@ -21,7 +22,7 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    """`map_leaves` that changes only the tensors."""
+    """Do as `map_leaves` does, but change only the tensors."""
     return map_leaves(value, lambda leaf: change(leaf) if isinstance(leaf, torch.Tensor) else leaf)
 
 
@@ -32,7 +33,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def own_copy(value: Any) -> Any:
-    """Contiguous copies on the CPU, which share no memory with a file, a buffer or each other."""
+    """Return contiguous copies on the CPU, which share no memory with a file, a buffer or each other."""
     return map_tensors(value, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor))
 
 
@@ -45,9 +46,7 @@ def is_storable(value: Any) -> bool:
 
 
 def to_bytes(value: Any) -> bytes:
-    """Safetensors: the tensors by number, and one more that holds the structure as JSON."""
-    import safetensors.torch
-
+    """Write safetensors: the tensors by number, and one more that holds the structure as JSON."""
     tensors: dict[str, torch.Tensor] = {}
 
     def described(item: Any) -> Any:
@@ -66,8 +65,6 @@ def to_bytes(value: Any) -> bytes:
 
 
 def from_bytes(data: bytes) -> Any:
-    import safetensors.torch
-
     tensors = safetensors.torch.load(data)
 
     def rebuilt(item: Any) -> Any:
@@ -85,7 +82,7 @@ def from_bytes(data: bytes) -> Any:
 
 
 def total_to_keep(total: torch.Tensor) -> Total:
-    """A sum that is read after the pass. On a GPU it stays there, so that nothing waits.
+    """Prepare a sum to be read after the pass. On a GPU it stays there, so that nothing waits.
 
     On the CPU it becomes a number: a tiny tensor would pin the freed memory around it, 1.5 GiB for 3,000 tokens.
     """
@@ -93,7 +90,7 @@ def total_to_keep(total: torch.Tensor) -> Total:
 
 
 def all_finite(tensor: torch.Tensor) -> bool:
-    """Whether it has no NaN and no infinity. On the CPU its two extremes tell that ten times sooner than all of it."""
+    """Return whether it has no NaN and no infinity. On the CPU, its two extremes tell that ten times sooner."""
     if tensor.is_cpu and tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel():
         tensor = torch.stack([tensor.amin(), tensor.amax()])
     return bool(tensor.isfinite().all())

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..conditioning import slots
-from ..encoders.compare.measuring import conversion_cost
+from ..encoders.compare.measuring import compare, conversion_cost
+from ..encoders.compare.report import percent
 from ..encoders.encoder import Encoder, load
 from ..encoders.loading.vocabularies import vocabulary_identity
 from ..errors import TriptychError, check_choice
@@ -44,7 +45,7 @@ def shown(lines: Iterable[str], *result: object, notices: Iterable[str] = ()) ->
 
 
 def or_changed(identity: Callable[[], object]) -> object:
-    """The identity as text, for IS_CHANGED. If it fails, NaN: the node then runs, and raises where the user sees it."""
+    """Return the identity as text for IS_CHANGED, or NaN if it fails, so that the node runs and shows the error."""
     try:
         with gathering(logged=False):
             return str(identity())
@@ -87,7 +88,7 @@ def template_text(template: str) -> str | None:
 
 
 def combine_identity(template: str | None) -> object:
-    """What a CLIP is made again for: the embeddings, and the template's file. A linked template arrives as None."""
+    """Return a fingerprint of the embeddings and the template's file. A linked template arrives as None."""
     return folders.embeddings_identity(), template_text(template or "")
 
 
@@ -148,3 +149,13 @@ def save_encoder(encoder: Encoder, name: str, file_format: str, shard_gb: float,
     saved.remember(destination, (_identity(encoder), file_format, shard_gb), paths)
     lines = [f"Saved {path.name} in output/clip" for path in paths]
     return shown([*lines, conversion_cost(encoder, paths, host_runtime())], notices=notices)
+
+
+def compare_encoders(reference: Encoder, other: Encoder, prompts: str) -> Shown:
+    texts = [line for line in prompts.splitlines() if line.strip()]
+    with gathering() as notices:
+        comparison = compare(reference, other, texts or None, host_runtime())
+    if any(comparison.blocks):
+        bars = [{"value": error, "label": f"Block {n}: {percent(error)}"} for n, error in enumerate(comparison.blocks)]
+        messages.show_chart(f"Error after each block, up to {percent(max(comparison.blocks))}", bars)
+    return shown(comparison.lines(), str(comparison), notices=notices)

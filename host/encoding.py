@@ -5,14 +5,13 @@ from typing import Any
 
 from ..conditioning import pipeline, view
 from ..conditioning.prompts import Controls
-from ..conditioning.result import Conditioning
 from ..encoders.encoder import Encoder
+from ..engine.stats import measuring
 from ..notices import gathering, notify
 from .actions import Shown, as_text, shown, template_text
 from .files import fitting, folders
 from .hosted import any_clip
 from .native.clip import TriptychCLIP, new_clip
-from .native.skeleton import listener
 from .pairing.checking import check_combined
 from .ui import messages
 
@@ -26,7 +25,7 @@ def combine(
     layer: int = 0,
     max_length: int = 0,
 ) -> Shown:
-    """`encoders` goes by socket, and `sockets` names the node's socket for each part."""
+    """Join encoders, given by socket, into a CLIP. `sockets` names the node's socket for each part."""
     connected = {socket: encoder for socket, encoder in encoders.items() if encoder is not None}
     fitting.check_sockets(connected, sockets)
     combined = pipeline.combine(
@@ -46,20 +45,13 @@ def combine(
     return shown([f"{target}: {names or 'no encoder'}"], new_clip(combined), notices=notices)
 
 
-def _encode_native(clip: TriptychCLIP, text: str, controls: Controls) -> tuple[Any, list[str], list[str]]:
-    results: list[Conditioning] = []
-    token = listener.set(results.append)
-    try:
-        conditioning = clip.encode_from_tokens_scheduled(clip.tokenize(text, triptych_controls=controls))
-    finally:
-        listener.reset(token)
-    usage = [line for result in results for line in result.usage]
-    return conditioning, usage, [notice for result in results for notice in result.notices]
-
-
 def encode(clip: Any, text: str, controls: Controls) -> Shown:
-    encoding = _encode_native if isinstance(clip, TriptychCLIP) else any_clip.encode
-    conditioning, usage, notices = encoding(clip, text, controls)
+    if isinstance(clip, TriptychCLIP):
+        with measuring() as stats:
+            conditioning = clip.encode_from_tokens_scheduled(clip.tokenize(text, triptych_controls=controls))
+        usage, notices = stats.usage, stats.notices
+    else:
+        conditioning, usage, notices = any_clip.encode(clip, text, controls)
     usage, notices = list(dict.fromkeys(usage)), list(dict.fromkeys(notices))  # scheduled hooks encode several times
     return shown(usage, conditioning, as_text(usage, notices), notices=notices)
 

@@ -30,7 +30,7 @@ class ResidentPatcher(ModelPatcher):
         return resident.size if resident is not None and resident.active else 0
 
     def model_size(self) -> int:
-        """Nothing until it is registered, or ComfyUI would unpin this much of other models' RAM to make way for it."""
+        """Return 0 until it is registered, or ComfyUI would unpin this much of other models' RAM for it."""
         return self.loaded_size()
 
     def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> int:
@@ -57,7 +57,7 @@ def _dynamic_models(device: torch.device) -> list[Any]:
 
 
 def _evictable(device: torch.device) -> int:
-    """A dynamic model's pages. Its few small weights that are ordinary tensors cannot be evicted."""
+    """Return a dynamic model's pages. Its few small weights that are ordinary tensors cannot be evicted."""
     patchers = [held.model for held in _dynamic_models(device)]
     return sum(patcher.loaded_size() - patcher.model.model_loaded_weight_memory for patcher in patchers)
 
@@ -89,7 +89,7 @@ class HostMemory(Memory):
         return not getattr(args, "disable_pinned_memory", False)
 
     def make_room(self, size: int, device: torch.device) -> None:
-        """Our other encoders give way first. Dynamic models are spared, since unloading one drops its pinned RAM."""
+        """Free memory, that of our other encoders first. Dynamic models are spared, to keep their pinned RAM."""
         super().make_room(size, device)
         if self.free(device) < size:
             management.free_memory(size - _evictable(device), device, keep_loaded=_dynamic_models(device))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..host import actions, comparing
+from ..host import actions
 from .inputs import CATEGORY, ENCODER, Inputs, declare
 
 
@@ -27,4 +27,4 @@ class TriptychCompare:
         }
 
     def compare(self, reference: Any, other: Any, prompts: str = "") -> actions.Shown:
-        return comparing.compare_encoders(reference, other, prompts)
+        return actions.compare_encoders(reference, other, prompts)

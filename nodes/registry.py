@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from ..host.hosted import switch
 from ..host.ui import routes
 from ..notices import guarded
 from .compare import TriptychCompare
@@ -31,6 +30,5 @@ NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: node.TITLE for node in _NODES}
 
 routes.serve()
-switch.install()
 with guarded("hashing ComfyUI's code"):  # now, before an update can change its files
     from ..host.hosted import code  # noqa: F401

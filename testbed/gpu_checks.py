@@ -54,7 +54,9 @@ def one_pass(encoder, device, memory, lengths=(77, 21), compute=torch.float32):
     jobs = [TokenSequence(tuple(range(3, 3 + n)), tuple(row < n * 2 // 3 for row in range(n))) for n in lengths]
     spec = OutputSpec(encoder.architecture.depth)
     with gathering(logged=False) as notices:
-        outputs, used = encoder.run(jobs, spec, device, Numerics(compute=compute), Runtime(memory=memory))
+        outputs, used = encoder.run(
+            jobs, spec, device, Numerics(compute=compute), Runtime(memory=memory or Fixed(False))
+        )
     return torch.cat([output["hidden"] for output in outputs]), used, notices
 
 
@@ -66,7 +68,7 @@ def assert_rows_agree(found, expected, limit=1e-4):
 def self_check_passes(device, folder):
     faults = [
         selfcheck.matmul_fault(device, torch.float32, pinned=True),
-        selfcheck.attention_fault(device, fused=True),
+        selfcheck.attention_fault(device),
     ]
     faults += [selfcheck.decoder_fault(device, weight, None, torch.float32) for weight in probes.sample_weights()]
     assert not any(faults), [fault for fault in faults if fault]

@@ -4,11 +4,11 @@ import ctypes
 import mmap
 import signal
 import sys
-import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -26,6 +26,7 @@ from .identity import Stamp, opened
 _POPULATE_READ = 22  # of madvise, since Linux 5.14
 _MOST_MAPPED = 256 << 20  # bytes that were read and are still in the process; they stay in the system's cache
 _STRETCH = 8 << 20  # bytes of a mapping that the system is asked about at once
+_SMALLEST_READ_AHEAD, _READ_AHEAD = 1 << 18, 512 << 20  # bytes; the second is more than a block
 _SMALLEST_REUSED, _MOST_SPARE = 1 << 18, 4  # bytes of a buffer that is worth keeping, and how many are
 
 # Touching a mapping whose file was shortened, or cannot be read, kills the process. On Linux a read lease makes a
@@ -82,6 +83,12 @@ class _Mapping:
         """Whether it worked. Unlike mmap's own method, this lets other threads run while it waits for the disk."""
         return not _libc().madvise(*self._pages(offset, size), advice)
 
+    def fetch(self, offset: int, size: int) -> None:
+        """Bring these bytes into the system's cache, but not into this process's memory."""
+        if not self.in_cache(offset, size):
+            self.advise(offset, size, _POPULATE_READ)
+            self.advise(offset, size, mmap.MADV_DONTNEED)
+
 
 def _map(file: FileIO) -> _Mapping | None:
     try:
@@ -105,10 +112,11 @@ class Files:
         self._stamps = {stamp.path: stamp for stamp in stamps}
         self._mapped = mapped
         self._open: dict[Path, tuple[FileIO, _Mapping | None]] = {}
-        self._opening = threading.Lock()
-        self._cleanup, self._first_cleanup = ExitStack(), ExitStack()
+        self._cleanup = ExitStack()
         self.keeps_pages = False  # for a pass that reads everything again and again
         self._touched: dict[tuple[_Mapping, int], bool] = {}  # for each stretch, whether it was in the cache
+        self._reader: ThreadPoolExecutor | None = None
+        self._requested: set[tuple[_Mapping, int]] = set()  # the stretches that it has been given
         self._spare: deque[Any] = deque(maxlen=_MOST_SPARE)
 
     def __enter__(self) -> "Files":
@@ -116,46 +124,36 @@ class Files:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with self._cleanup:
-            self._first_cleanup.close()
             changed = [path for path, (file, _) in self._open.items() if not self._stamps[path].fits(file)]
             self._open.clear()
             self._touched.clear()
+            self._requested.clear()
             self._spare.clear()
         if changed and kind is None:
             raise self._stamps[changed[0]].changed()
 
-    def before_closing(self, callback: Callable[[], None]) -> None:
-        self._first_cleanup.callback(callback)
-
     def _opened(self, path: Path) -> tuple[FileIO, _Mapping | None]:
-        with self._opening:
-            if path not in self._open:
-                file = self._cleanup.enter_context(opened(path))
-                protected = self._mapped and _protect(file, self._cleanup)
-                if not self._stamps[path].fits(file):
-                    raise self._stamps[path].changed()
-                self._open[path] = file, _map(file) if protected else None
+        if path not in self._open:
+            file = self._cleanup.enter_context(opened(path))
+            protected = self._mapped and _protect(file, self._cleanup)
+            if not self._stamps[path].fits(file):
+                raise self._stamps[path].changed()
+            self._open[path] = file, _map(file) if protected else None
         file, mapping = self._open[path]
         if mapping is not None and not _still_protected(file):
             raise self._stamps[path].changed()
         return file, mapping
 
-    def in_cache(self, path: Path, offset: int, size: int) -> bool:
-        """Whether the system says that it holds all these bytes in RAM. Only Linux is asked, about open mappings."""
-        _, mapping = self._open.get(path, (None, None))
-        return mapping is not None and mapping.in_cache(offset, size)
-
-    def prefetch(self, path: Path, offset: int, size: int) -> None:
-        """Return once these bytes are in the system's cache. Another thread may call this while `read` is in use."""
-        _, mapping = self._opened(path)
-        if mapping is not None:
-            mapping.advise(offset, size, mmap.MADV_HUGEPAGE)  # else it is read in pieces too small for a disk's rate
-            mapping.advise(offset, size, _POPULATE_READ)
-            mapping.advise(offset, size, mmap.MADV_DONTNEED)
-            return
-        with opened(path) as file:  # anew, since `read` moves the position of the other
-            file.seek(offset)
-            file.read(size)
+    def _read_ahead(self, mapping: _Mapping, offset: int) -> None:
+        """Have the disk fetch what follows while this weight is multiplied. A file in RAM never starts the thread."""
+        if self._reader is None:
+            self._reader = ThreadPoolExecutor(1, "triptych-read-ahead")
+            self._cleanup.callback(self._reader.shutdown, cancel_futures=True)
+        mapping.advise(0, len(mapping.data), mmap.MADV_HUGEPAGE)  # else it is read in pieces too small for a disk
+        for start in range(offset - offset % _STRETCH, min(offset + _READ_AHEAD, len(mapping.data)), _STRETCH):
+            if (mapping, start) not in self._requested:
+                self._requested.add((mapping, start))
+                self._reader.submit(mapping.fetch, start, _STRETCH)
 
     def _from_mapping(self, path: Path, mapping: _Mapping, offset: int, size: int) -> torch.Tensor:
         if len(self._touched) * _STRETCH > _MOST_MAPPED and not self.keeps_pages:
@@ -167,6 +165,8 @@ class Files:
             if (mapping, start) not in self._touched:
                 self._touched[mapping, start] = mapping.in_cache(start, _STRETCH)
             is_in_cache = is_in_cache and self._touched[mapping, start]
+        if size >= _SMALLEST_READ_AHEAD and (self._reader is not None or not is_in_cache):
+            self._read_ahead(mapping, offset + size)
         if not is_in_cache and not mapping.advise(offset, size, _POPULATE_READ):
             raise _unreadable(path, "an input/output error")
         return mapping.data[offset : offset + size]

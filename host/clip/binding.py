@@ -14,7 +14,7 @@ from ...notices import guarded
 from .lazy import LazyTensor
 from .loras import note_lora
 from .patches import with_own_tensors
-from .protocols import PatchLists
+from .protocols import Clip, PatchLists
 
 Ours = TypeVar("Ours")
 # Stock registers a model with its memory manager if it is built on its load device, which this never equals.
@@ -26,6 +26,13 @@ def adopted(kind: type[Ours], stocks: object) -> Ours:
     ours = object.__new__(kind)
     vars(ours).update(vars(stocks))
     return ours
+
+
+def adopted_clip(kind: type[Ours], patcher_kind: type, stocks: Any, build_again: Callable[[], Clip]) -> Ours:
+    """Turn stock's CLIP and its patcher into ours. SelectCLIPDevice builds it again, for another device."""
+    stocks.patcher = adopted(patcher_kind, stocks.patcher)
+    stocks.patcher.cached_patcher_init = lambda **ignored: build_again().patcher, ()
+    return adopted(kind, stocks)
 
 
 def not_dynamic(build: Callable[..., Any]) -> dict[str, bool]:

@@ -54,11 +54,7 @@ class TensorSource:
         return None
 
     def part(self, rows: range) -> "TensorSource | None":
-        """Return the source of these consecutive rows, or None if that needs `read`."""
-        return None
-
-    def elements(self, some: range) -> "TensorSource | None":
-        """Return the source of these consecutive elements of a vector, or None if that needs `read`."""
+        """Return the source of these consecutive rows or, of a vector, elements, or None if that needs `read`."""
         return None
 
     def transposed(self) -> "TensorSource | None":
@@ -112,8 +108,6 @@ class LazyTensor(torch.Tensor):
         """Return the result of one of this tensor's own methods, or None if it needs the values."""
         if name == "__repr__":
             return f"LazyTensor({list(self.shape)}, {self.dtype})"
-        if name == "device":
-            return self.device
         if name in ("is_meta", "is_cuda", "is_cpu"):
             return name == f"is_{self.source.device.type}"
         if name in _ITSELF:
@@ -124,8 +118,8 @@ class LazyTensor(torch.Tensor):
             given = {option: value for option, value in kwargs.items() if value is not None}
             return torch.empty(self.shape, **{"dtype": self.dtype, "device": self.device, **given})
         if name == "__getitem__" and self.ndim in (1, 2) and isinstance(args[0], slice):
-            rows, cut = range(self.shape[0])[args[0]], self.source.part if self.ndim == 2 else self.source.elements
-            part = cut(rows) if rows and rows.step == 1 else None
+            rows = range(self.shape[0])[args[0]]
+            part = self.source.part(rows) if rows and rows.step == 1 else None
             return None if part is None else LazyTensor.of((len(rows), *self.shape[1:]), self.dtype, part)
         if name == "transpose" and self.ndim == 2 and sorted(args) == [0, 1] and (turned := self.source.transposed()):
             return LazyTensor.of(self.shape[::-1], self.dtype, turned)

@@ -20,7 +20,7 @@ _PEFT_KEY = re.compile(r"base_model\.model\.(model\.(language_model\.)?layers|te
 
 
 def _file_being_loaded() -> tuple[Collection[str], str | None]:
-    """The keys and name of the LoRA, if the running node names exactly one. ComfyUI passes on only matching keys."""
+    """Return the LoRA's keys and name, if the running node names exactly one. ComfyUI drops unmatched keys."""
     names = [value for value in running_node().get("inputs", {}).values() if isinstance(value, str)]
     paths = {name: path for name in names if len(name) < 260 and (path := folder_paths.get_full_path("loras", name))}
     if len(paths) != 1:
@@ -42,7 +42,7 @@ def _changes(patch: Any, key: str, shape: torch.Size) -> bool:
 
 
 def _is_lora(key: Any, patch: Any) -> bool:
-    """Whether it is neither a merge's list, nor for a slice of a weight, whose key is no text."""
+    """Return whether it is neither a merge's list, nor for a slice of a weight, whose key is no text."""
     return isinstance(key, str) and not isinstance(patch, list)
 
 

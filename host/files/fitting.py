@@ -68,7 +68,7 @@ def load_fitting(path: Path, model: str, device: str, precision: str) -> Encoder
 
 
 def check_sockets(connected: Mapping[str, Encoder], sockets: Mapping[str, str]) -> None:
-    """`connected` goes by the node's own socket names, and `sockets` gives that name for each part."""
+    """Raise if an encoder is on the wrong socket. `sockets` gives the node's name for each part's socket."""
     for socket, encoder in connected.items():
         right = sockets.get(encoder.architecture.part)
         if right != socket:

@@ -18,7 +18,7 @@ _OTHERS = ("checkpoints", "diffusers")
 
 
 def roots(kind: str) -> list[Path]:
-    """The folders of this kind, with those in extra_model_paths.yaml, also for a kind that ComfyUI does not know."""
+    """Return the folders of this kind, with those in extra_model_paths.yaml. ComfyUI need not know the kind."""
     listed = folder_paths.folder_names_and_paths.get(kind, ([],))[0]
     return list(dict.fromkeys(map(Path, [*listed, os.path.join(folder_paths.models_dir, kind)])))
 
@@ -46,7 +46,7 @@ def slider_names() -> list[str]:
 
 
 def _relative(name: str) -> Path:
-    """The name as a path inside a folder. A workflow saved on Windows has backslashes."""
+    """Return the name as a path inside a folder. A workflow saved on Windows has backslashes."""
     path = PureWindowsPath(name)
     if path.anchor or ".." in path.parts or not path.parts or any(mark in name for mark in "\0:"):
         raise TriptychError(f"{quoted(name)} is not a name inside the folder. Choose or type a plain file name.")
@@ -90,7 +90,7 @@ def new_encoder(name: str, extension: str) -> Path:
 
 
 def saved_as(destination: Path) -> list[Path]:
-    """The files that a save under this name leaves: the one file, or its shards and their index."""
+    """Return the files that a save under this name leaves: the one file, or its shards and their index."""
     stem, ending = re.escape(destination.stem), re.escape(destination.suffix)
     own = re.compile(rf"{stem}(-\d{{5}}-of-\d{{5}})?{ending}(\.index\.json)?", re.IGNORECASE)
     names = os.listdir(destination.parent) if os.path.isdir(destination.parent) else []
@@ -109,7 +109,7 @@ def check_name_is_free(destination: Path) -> None:
 
 
 def contents_identity(kind: str) -> str:
-    """For IS_CHANGED: it changes when any file in the folders of this kind is added, removed or replaced."""
+    """Return a fingerprint that changes when any file in the folders of this kind is added, removed or replaced."""
     paths = [
         root / place / name for root in roots(kind) for place, names in files_under(root).items() for name in names
     ]
@@ -117,12 +117,12 @@ def contents_identity(kind: str) -> str:
 
 
 def loadable_identity() -> list[str]:
-    """`contents_identity` of the folders that stock's text-encoder loaders read."""
+    """Return fingerprints of the folders that stock's text-encoder loaders read."""
     return [contents_identity(kind) for kind in (ENCODERS, "checkpoints")]
 
 
 def embeddings_identity() -> str:
-    """`contents_identity` of the embeddings, for the node that makes a CLIP: stock's encode nodes ignore them."""
+    """Return a fingerprint of the embeddings, for the node that makes a CLIP: stock's encode nodes ignore them."""
     return contents_identity("embeddings")
 
 
@@ -135,6 +135,6 @@ def templates() -> Path:
 
 
 def vocabularies() -> tuple[Path, ...]:
-    """The LLM vocabularies that come with ComfyUI."""
+    """Return the LLM vocabularies that come with ComfyUI."""
     folder = Path(folder_paths.__file__).parent / "comfy" / "text_encoders"
     return folder / "llama_tokenizer", folder / "qwen25_tokenizer"

@@ -17,7 +17,7 @@ MOST_FILES_OPENED = 32  # for one search
 
 @lru_cache(maxsize=512)
 def _remembered(read: Callable[..., Any], path: Path, times: object, *options: str) -> Any:
-    """`times` only makes a changed file a new key."""
+    """Read a header once. `times` only makes a changed file a new key."""
     with guarded(f"reading {path.name}"), gathering(logged=False), suppress(TriptychError):
         return read(path, *options)
     return ()

@@ -21,14 +21,14 @@ _losses = Counter[Path]()
 
 
 def remember(destination: Path, made_from: object, paths: list[Path]) -> None:
-    """`made_from` is whatever decides the content. ComfyUI may still hold the result of the save that this replaced."""
+    """Record a save, and `made_from`, which decides its content. ComfyUI may still hold an earlier save's result."""
     if destination in _records and _records[destination].made_from != made_from:
         _losses[destination] += 1
     _records[destination] = _Record(made_from, {path: file_times(path) for path in paths})
 
 
 def losses(destination: Path | None) -> int:
-    """For IS_CHANGED: how often what was saved here, or with None anywhere, was deleted or replaced.
+    """Count, for IS_CHANGED, how often what was saved here (or with None, anywhere) was deleted or replaced.
 
     The files' own times would not do: they change with the first save, which would then run twice.
     """

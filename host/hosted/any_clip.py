@@ -1,16 +1,17 @@
 """Triptych Encode and Triptych Inspect on a CLIP that has stock's tokenizer: a hosted one, or stock's own."""
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import comfy.sd
-import torch
 
 from ...conditioning.prompts import UNUSED_MAIN_TEXT, Controls
-from ...conditioning.view import token_count, whole_letters
+from ...conditioning.view import chunk_view, token_count
 from ...configs.known_models import title_of
 from ...errors import TriptychError
 from ...notices import gathering, notify
+from ...tokenizers.chunking import Token
 from ...tokenizers.syntax import check_prompt, parse
 from ..clip.protocols import Clip
 from ..files import folders
@@ -54,7 +55,7 @@ def _in_comfy_syntax(clip: Clip, text: str, syntax: str) -> str:
 
 
 def _tokens(clip: Clip, text: str, syntax: str) -> Any:
-    """The tokens, by stock's own method. The notices are given here, about the text as it was typed."""
+    """Return the tokens, by stock's own method. The notices are given here, about the text as it was typed."""
     check_prompt(text)
     converted = _in_comfy_syntax(clip, text, syntax)
     check_syntax(clip.tokenizer, converted)
@@ -82,7 +83,7 @@ def _refuse_what_cannot_apply(controls: Controls, parts: Collection[str], tokens
 
 
 def encode(clip: Clip, text: str, controls: Controls) -> tuple[Any, list[str], list[str]]:
-    """The conditioning, the report's lines, and the notices."""
+    """Return the conditioning, the report's lines, and the notices."""
     _check_is_clip(clip)
     with gathering() as notices:
         tokens = _tokens(clip, text, controls.syntax)
@@ -106,33 +107,39 @@ def encode(clip: Clip, text: str, controls: Controls) -> tuple[Any, list[str], l
     return conditioning, lines, notices
 
 
-def _cell(own: Any, pair: Sequence[Any]) -> dict[str, Any]:
-    token, weight = pair[0], float(pair[1])
-    if torch.is_tensor(token):
-        fits = own is None or token.shape[-1] == own.embedding_size
-        return {"text": "embedding", "weight": weight, "kind": "embedding" if fits else "ignored"}
-    if isinstance(token, dict):
-        return {"text": str(token.get("type", "image")), "weight": weight, "kind": "embedding"}
-    piece = str(token if own is None else own.inv_vocab.get(token, token))
-    if is_t5(own) and piece == "<unk>":
-        return {"text": "?", "weight": weight, "kind": "unreadable"}
-    if piece.startswith("<") and piece.endswith(">") and not piece.endswith("</w>"):
-        return {"text": piece, "weight": weight, "kind": "control"}
-    if own is not None and hasattr(own.tokenizer, "decode"):
-        piece = own.tokenizer.decode([token]) or piece
-    return {"text": piece.replace("▁", " ").replace("</w>", " "), "weight": weight, "kind": "word"}
+class _Spelling:
+    """Spells the ids of one of stock's tokenizers, or of an encoder whose tokenizer we cannot find."""
+
+    def __init__(self, own: Any) -> None:
+        self._own = own
+
+    def piece(self, token: int) -> str:
+        return str(token if self._own is None else self._own.inv_vocab.get(token, token))
+
+    def is_control(self, token: int) -> bool:
+        return bool(re.fullmatch(r"<.*(?<!</w)>", self.piece(token)))
+
+    def shown(self, *ids: int) -> str:
+        can_decode = hasattr(getattr(self._own, "tokenizer", None), "decode") and not self.is_control(ids[0])
+        text = (can_decode and self._own.tokenizer.decode(list(ids))) or self.piece(ids[0])
+        return text.replace("▁", " ").replace("</w>", " ")
+
+    def token(self, value: Any, weight: float, *word: int) -> Token:
+        if not isinstance(value, int):  # an embedding's vector, or a dict that holds a picture
+            return Token(value, float(weight))
+        is_unreadable = is_t5(self._own) and self.piece(value) == "<unk>"
+        return Token(value, float(weight), int(not self.is_control(value)), "?" if is_unreadable else None)
 
 
 def _chunk(own: Any, chunk: list[Sequence[Any]]) -> dict[str, Any]:
-    """One chunk's cells and padding. Where the padding is the end token, as in CLIP-L, the first is the end."""
-    pad = getattr(own, "pad_token", None)
+    """Describe one chunk. Where the padding is the end token, as in CLIP-L, the first is the end."""
+    pad, spelling = getattr(own, "pad_token", None), _Spelling(own)
     rows = [row for row, pair in enumerate(chunk) if not (isinstance(pair[0], int) and pair[0] == pad)]
     first, stop = (rows[0], rows[-1] + 1) if rows else (0, 0)
     if own is not None and pad == own.end_token:
         stop += 1
-    cells = [_cell(own, pair) for pair in chunk[first:stop]]
-    joined = whole_letters(cells, [pair[0] for pair in chunk[first:stop]], lambda ids: own.tokenizer.decode(ids))
-    return {"tokens": joined, "padding": len(chunk) - len(cells)}
+    tokens = [spelling.token(*pair) for pair in chunk[first:stop]]
+    return chunk_view(tokens, len(chunk) - len(tokens), getattr(own, "embedding_size", None), spelling)
 
 
 def _shown(clip: Clip, tokens: Any) -> list[dict[str, Any]]:
@@ -145,7 +152,7 @@ def _shown(clip: Clip, tokens: Any) -> list[dict[str, Any]]:
 
 
 def token_view(clip: Clip, text: str, syntax: str) -> dict[str, Any]:
-    """Each encoder's tokens, in the form of conditioning/view.py."""
+    """Return each encoder's tokens, in the form of conditioning/view.py."""
     _check_is_clip(clip)
     with gathering(logged=False) as notices:
         tokens = _tokens(clip, text, syntax)

@@ -7,6 +7,7 @@ import comfy.model_management as management
 import torch
 
 from ...engine.hashing import NoIdentity, digest
+from ...engine.values import map_tensors
 from ..clip.patches import patches_for
 from . import code
 from .call import Call, Invocation
@@ -39,8 +40,9 @@ class ModelKey:
             raise NoIdentity(f"another node has changed or kept a part of it ({foreign})")
         if call.patcher.injections:
             raise NoIdentity("it has a bypass LoRA or a like patch")
-        if any(isinstance(value, (dict, list, set)) for value in (*invocation.args, *invocation.kwargs.values())):
-            raise NoIdentity("the node gives it a list or dict, which it may fill")
+        if not all(type(value) in code.PLAIN for value in (*invocation.args, *invocation.kwargs.values())):
+            raise NoIdentity("the node gives it an object that it may write to")
+        digest(map_tensors(invocation.tokens, lambda tensor: None))  # it raises for tokens of an unknown kind
         patches = self._streaming.patches
         if call.code is None:
             call.code = digest(code.HOST_CODE, code.describe_code(self._as_built.code.values()))

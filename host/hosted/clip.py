@@ -16,7 +16,7 @@ from ...errors import FinalError, TriptychError
 from ...model_management import CPU
 from ...notices import gathering, guarded, notify
 from ...tokenizers.syntax import check_prompt
-from ..clip.binding import BindingCLIP, BindingPatcher, adopted
+from ..clip.binding import BindingCLIP, BindingPatcher, adopted, adopted_clip
 from ..clip.lazy import LazyTensor, TensorSource
 from ..clip.loras import lora_notices
 from ..clip.patches import patches_for
@@ -67,9 +67,10 @@ class _PendingNotices:
 
 
 def _can_generate(root: Any) -> bool:
-    """Stock's wrappers all have the method, and only pass the call on. Qwen2.5-VL has it, but no stop tokens."""
+    """Return whether the model can write text. Stock's wrappers only pass the call on."""
     for module in root.modules() if hasattr(root, "generate") else ():
         method = getattr(type(module), "generate", None)
+        # Qwen2.5-VL has the method, but not the stop tokens that it needs.
         lacks_stop_tokens = type(module).__name__ == "Qwen25_7BVLI" and not hasattr(module.model.config, "stop_tokens")
         if method is not None and method.__module__ != "comfy.sd1_clip" and not lacks_stop_tokens:
             return True
@@ -128,7 +129,7 @@ class HostedCLIP(BindingCLIP):
             if pending.node == running_context():
                 notify(*pending.on_text, *pending.on_media)
             notify(*lora_notices(self.patcher))
-            if self.cond_stage_model is not hosted.root:
+            if self.cond_stage_model is not hosted.root:  # its copies of our encoders never reach `choose_route`
                 notify(f"{hosted.request.label} is not cached: another node has put a model of its own in this CLIP.")
             result = hosted.serve(call, ours, partial(self._on_stock, call, public))
             with guarded("checking the prompt's length"):
@@ -181,15 +182,9 @@ def new_clip(request: LoadRequest) -> HostedCLIP:
     stocks, skeleton = build_skeleton(request)
     if type(stocks.patcher).__module__ != comfy.model_patcher.__name__:
         raise TriptychError(f"its patcher is a {type(stocks.patcher).__name__}, which Triptych does not know")
-    clip = adopted(HostedCLIP, stocks)
-    clip.patcher = adopted(HostedPatcher, stocks.patcher)
-    clip.patcher.cached_patcher_init = _new_patcher, (request,)  # for SelectCLIPDevice
+    clip = adopted_clip(HostedCLIP, HostedPatcher, stocks, lambda: new_clip(request))
     vars(skeleton.root)["triptych_hosted"] = HostedModel(request, skeleton, clip.patcher.load_device)
     clip.patcher.bind()
     # The model is in a reference cycle. The garbage collector would free stock's weights late, at any moment.
     weakref.finalize(clip.patcher, clip.patcher.hosted.stock.release).atexit = False
     return clip
-
-
-def _new_patcher(request: LoadRequest, **ignored: Any) -> HostedPatcher:
-    return new_clip(request).patcher

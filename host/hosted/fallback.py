@@ -12,7 +12,8 @@ AS_STOCK = "Runs as stock does"
 _NOT_SCALES = ("weight", "bias", "scale_input", "input_scale")
 
 
-def _ignores_scales(tensors: dict[str, Any], unused: list[str]) -> bool:
+def ignores_scales(tensors: dict[str, Any], unused: list[str]) -> bool:
+    """Return whether stock has loaded a quantised weight of this state dict, and left its scale unused."""
     for stem, _, leaf in (key.rpartition(".") for key in unused):
         weight = tensors.get(f"{stem}.weight")
         if leaf not in _NOT_SCALES and weight is not None and weight.itemsize == 1 and f"{stem}.weight" not in unused:
@@ -44,7 +45,7 @@ def stock_instead(load: Callable[[], Clip], failure: Exception, may_be_unused: b
         raise
     passed_over = [len(unused) >= len(given) for given, unused in loads]
     is_empty = any(passed_over) and (is_about_the_files or all(passed_over))
-    if not is_empty and not any(_ignores_scales(*one) for one in loads):
+    if not is_empty and not any(ignores_scales(*one) for one in loads):
         notify(f"ComfyUI's own loader runs this encoder, with no streaming and no cache: {cause_of(failure)}.")
     elif may_be_unused:
         clip.tokenizer = _RefusingTokenizer(failure)

@@ -12,7 +12,7 @@ import torch
 
 from ...engine import selfcheck
 from ...engine.cache import CACHE
-from ...engine.hashing import NoIdentity, digest
+from ...engine.hashing import digest
 from ...engine.values import map_tensors
 from ...errors import FinalError, TriptychError, is_final
 from ...model_management import exact_arithmetic, is_out_of_ram, release_freed_memory
@@ -137,16 +137,11 @@ class HostedModel:
         is_by_sequence = invocation.path in self._stateless and not invocation.args and not invocation.kwargs
         if route.key is None or (invocation.path and not is_by_sequence):
             return compute(invocation)[0]
-        try:
-            key = digest(route.key, invocation.method, invocation.tokens, invocation.args, invocation.kwargs)
-        except NoIdentity as reason:
-            notify(f"{self.request.label} is not cached: {reason}.")
-            return compute(invocation)[0]
         if is_by_sequence:
             return sequences.encode_cached(
                 route.key, invocation.tokens, lambda t: compute(replace(invocation, tokens=t))
             )
-        return CACHE.fetch(key, partial(compute, invocation))
+        return CACHE.fetch(digest(route.key, *vars(invocation).values()), partial(compute, invocation))
 
     def _compute(self, call: Call, route: Route, changes: Sequence[Change], invocation: Invocation) -> tuple[Any, bool]:
         """Run one pass. Return its result, and whether that may be cached under the route's key."""

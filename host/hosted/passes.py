@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import comfy.model_management as management
@@ -11,7 +10,7 @@ import torch
 from ...engine import selfcheck
 from ...engine.linear import Weights
 from ...engine.placement import Memory, planned_memory
-from ...engine.values import map_leaves, map_tensors
+from ...engine.values import all_finite, map_leaves, map_tensors, tensors_in
 from ...errors import TriptychError
 from ...weights.weight_set import WeightSet
 from ..clip.protocols import Clip
@@ -28,13 +27,6 @@ if TYPE_CHECKING:
     from .model import HostedModel
 
 _FOR_THE_KV_CACHE = 1 << 30
-
-
-@dataclass(frozen=True)
-class _Unchecked:
-    """Hides a result from the runner's NaN check: missing weights read as NaN, in outputs that stock discards."""
-
-    value: Any
 
 
 def _run_on(root: torch.nn.Module, device: torch.device, call: Call, invocation: Invocation, route: Route) -> Any:
@@ -79,7 +71,7 @@ def streamed_pass(model: "HostedModel", call: Call, invocation: Invocation, rout
         if model.probes.are_on:
             raise TriptychError("ComfyUI multiplies in the file's own few bits here, which only it can do")
 
-    def one_pass(weights: Weights) -> _Unchecked:
+    def one_pass(weights: Weights) -> Any:
         room = _room_to_keep_weights(streaming.source, invocation.rows, runtime.memory, weights.device)
         current = Pass(weights, before_matmul, runtime.tick, room if route.shortcuts else 0)
         if generates:
@@ -88,11 +80,13 @@ def streamed_pass(model: "HostedModel", call: Call, invocation: Invocation, rout
             result = _run_on(model.root, weights.device, call, invocation, route)
         # Of an encoder inside the model, the root may discard all but the hidden states.
         check_result(model.skeleton, result[0] if invocation.path else result, current.totals, generates, generates)
-        return _Unchecked(result)
+        return result
 
     device, rows = call.patcher.load_device, invocation.rows
-    result, used = model.skeleton.runner.run(one_pass, device, streaming.numerics, runtime, rows, streaming.patches)
-    return result.value, used
+    # Missing weights read as NaN in outputs that stock discards, so the runner's own check will not do.
+    return model.skeleton.runner.run(
+        one_pass, device, streaming.numerics, runtime, rows, streaming.patches, check=False
+    )
 
 
 def held_pass(model: "HostedModel", call: Call, invocation: Invocation, route: Route) -> Any:
@@ -116,7 +110,8 @@ def held_pass(model: "HostedModel", call: Call, invocation: Invocation, route: R
             run()
 
     model.stock.run(call, changes, on_stock)
-    # A streamed pass can name the clip skip that leaves a damaged block out.
-    result, final = results[0], not may_skip_blocks(model.skeleton)
-    check_result(model.skeleton, result[0] if invocation.path else result, {}, invocation.generates, final)
-    return result
+    checked = results[0][0] if invocation.path else results[0]
+    if may_skip_blocks(model.skeleton) and not all_finite(tensors_in(checked)[0]):
+        streamed_pass(model, call, invocation, Route("streamed"))  # it names the clip skip that avoids the damage
+    check_result(model.skeleton, checked, {}, invocation.generates, final=True)
+    return results[0]

@@ -39,7 +39,7 @@ def weights_in(tokens: Any) -> Iterator[float]:
 
 
 def takes_weights(tokenizer: Any) -> bool:
-    """Whether it reads (word:1.5) as a weight. Only trying tells, since most models turn that off as they tokenize."""
+    """Return whether it reads (word:1.5) as a weight. Only trying tells, since models turn that off themselves."""
     if tokenizer not in _takes_weights:
         _takes_weights[tokenizer] = 1.5 in weights_in(tokenizer.tokenize_with_weights("(a:1.5)"))
     return _takes_weights[tokenizer]
@@ -64,7 +64,7 @@ def check_syntax(tokenizer: Any, text: str) -> None:
 
 
 def _fits(use: Use, own: Any) -> bool:
-    """Whether the embedding has this encoder's width, by stock's own choice among the file's tensors."""
+    """Return whether the embedding has this encoder's width, by stock's own choice among the file's tensors."""
     vectors = comfy.sd1_clip.load_embed(use.name, own.embedding_directory, own.embedding_size, own.embedding_key)
     return torch.is_tensor(vectors) and vectors.shape[-1] == own.embedding_size
 

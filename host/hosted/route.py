@@ -59,7 +59,7 @@ def _holder(model: "HostedModel", call: Call, invocation: Invocation, changes: S
 
 
 def choose_route(model: "HostedModel", call: Call, invocation: Invocation, changes: Sequence[Change]) -> Route:
-    """`changes` are those that nodes have made to the model since it was built."""
+    """Return who holds the weights, the cache key, and whether shortcuts are taken, with the reasons to show."""
     label = model.request.label
     weights, *reasons = _holder(model, call, invocation, changes)
     try:

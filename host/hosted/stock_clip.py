@@ -16,6 +16,7 @@ from .. import compat
 from ..clip.binding import adopted, not_dynamic
 from ..clip.protocols import Clip, Patcher
 from .call import Call
+from .fallback import ignores_scales
 from .files.encoder_file import EncoderFile
 from .request import LoadRequest
 from .snapshot import Change, applied
@@ -53,16 +54,6 @@ def _as_missing(missing: Missing, key: str, module: torch.nn.Module, inputs: Any
     return map_tensors(output, lambda tensor: missing.nan(key, tensor.shape, tensor.device).to(tensor.dtype))
 
 
-def _refuse_misreading(root: torch.nn.Module, skeleton: Skeleton) -> None:
-    """Raise if a quantised weight was loaded as plain numbers. Stock does so in a CLIP, and 0.3.64 in most models."""
-    for key, stored in skeleton.origins.items():
-        if stored.weight.format.plain_dtype is None:
-            layer = root.get_submodule(key.rpartition(".")[0])
-            is_plain = type(layer.weight) is torch.nn.Parameter and layer.weight.shape == stored.weight.shape
-            if is_plain and not any("scale" in name for name, _ in layer.named_parameters()):
-                raise TriptychError(f"ComfyUI would ignore the scales of {stored.file.label}")
-
-
 class StockClip:
     """Loads stock's CLIP when it is first needed."""
 
@@ -89,11 +80,12 @@ class StockClip:
         self._skeleton.streaming.source.look_for_gaps()  # it also raises for a file that is away, which may return
         options = {} if device == self._device else {"load_device": device, "offload_device": CPU}
         try:
-            with ExitStack() as stack:
+            with compat.watching_loads() as loads, ExitStack() as stack:
                 if not request.stock_reads_the_files:
                     stack.enter_context(request.reading(_all_read))
                 clip = request.load(options, **({} if dynamic else not_dynamic(request.load_clip)))
-            _refuse_misreading(clip.cond_stage_model, self._skeleton)
+            if any(ignores_scales(*one) for one in loads):  # stock does so in a CLIP, and 0.3.64 in most models
+                raise TriptychError(f"ComfyUI would ignore the scales of {request.label}")
         except Exception as error:
             if not is_final(error) and not self._skeleton.unstreamable:
                 self.obstacle = cause_of(error)

@@ -142,9 +142,3 @@ def as_it_is_now(graph: Graph, shown: Mapping[str, Any]) -> dict[str, Any]:
                 remarks[node_id] = {"report": [f"Left alone: {reason}"], "notices": []}
     gone = {node_id for node_id in graph if ended & {node_id, *job.upstream(node_id)}} if ended else set()
     return {**remarks, **{node_id: message for node_id, message in shown.items() if node_id not in gone}}
-
-
-def install() -> None:
-    """Add the handler. Call it once, while ComfyUI loads the pack."""
-    if server := compat.prompt_server():
-        server.add_on_prompt_handler(on_prompt)

@@ -10,7 +10,7 @@ import torch
 from ...conditioning.pipeline import Pipeline
 from ...engine.stats import measuring
 from ...errors import TriptychError
-from ..clip.binding import BUILD_DEVICE, BindingCLIP, BindingPatcher, adopted, not_dynamic
+from ..clip.binding import BUILD_DEVICE, BindingCLIP, BindingPatcher, adopted_clip, not_dynamic
 from ..clip.loras import lora_notices
 from ..clip.protocols import PatchLists
 from ..ui.report import report_call
@@ -83,11 +83,4 @@ def new_clip(pipeline: Pipeline) -> TriptychCLIP:
     dtypes, skeleton.dtypes = skeleton.dtypes, set()  # stock would move a model whose dtype the device lacks
     stocks = comfy.sd.CLIP(target, model_options={"initial_device": BUILD_DEVICE}, **not_dynamic(comfy.sd.CLIP))
     skeleton.dtypes = dtypes
-    clip = adopted(TriptychCLIP, stocks)
-    clip.patcher = adopted(NativePatcher, stocks.patcher)
-    clip.patcher.cached_patcher_init = _new_patcher, (pipeline,)  # for SelectCLIPDevice
-    return clip
-
-
-def _new_patcher(pipeline: Pipeline, **ignored: Any) -> NativePatcher:
-    return new_clip(pipeline).patcher
+    return adopted_clip(TriptychCLIP, NativePatcher, stocks, lambda: new_clip(pipeline))

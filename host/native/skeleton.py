@@ -3,9 +3,8 @@
 The parameters hold nothing, so code that we did not foresee raises instead of using unpatched weights.
 """
 
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,10 +14,10 @@ from comfy.sdxl_clip import SDXLClipModel, SDXLRefinerClipModel
 
 from ...conditioning.bound import BoundEncoder, Pairs
 from ...conditioning.pipeline import Overrides, Pipeline, TokenDict
-from ...conditioning.result import Conditioning
 from ...conditioning.weighting import EncoderOutput, encode_prompts
 from ...engine.linear import Weights
 from ...engine.runtime import Runtime
+from ...engine.stats import note_result
 from ...errors import TriptychError
 from ...notices import gathering, notify
 from ..clip.lazy import LazyTensor, TensorSource
@@ -28,8 +27,6 @@ from ..runtime import host_runtime
 from ..ui.messages import show_on_node
 
 ENCODE = "encode_token_weights"
-# A node that shows the report itself.
-listener: ContextVar[Callable[[Conditioning], None] | None] = ContextVar("triptych_listener", default=None)
 
 
 def unsupported(what: str) -> TriptychError:
@@ -108,7 +105,7 @@ class Child(_Options):
         return (hidden, pooled, {"attention_mask": mask}) if bound.slot.mask_output else (hidden, pooled)
 
     def lazy_weights(self, binding: Binding) -> dict[str, torch.Tensor]:
-        """By the host's keys, with the binding's patches."""
+        """Return the weights under ComfyUI's keys, with the binding's patches."""
         bound = self.bound
         runtime, checkpoint = binding.runtime(bound), bound.encoder.checkpoint
         if bound.encoder.steering:
@@ -157,11 +154,8 @@ class TriptychEncoders(_Options):
         out = self.pipeline.encode_tokens(tokens, self.binding.runtime(*self.pipeline.encoders.values()), overrides)
         with gathering() as about_loras:
             notify(*self.binding.notices)
-        out = replace(out, notices=[*out.notices, *about_loras])
-        if (listening := listener.get()) is None:
-            show_on_node(out.notices)
-        else:
-            listening(out)
+        note_result(out.usage, [*out.notices, *about_loras])
+        show_on_node([*out.notices, *about_loras])
         target = management.intermediate_device()
         pooled = None if out.pooled is None else out.pooled.to(target)
         return out.cond.to(target), pooled, {name: tensor.to(target) for name, tensor in out.extras.items()}

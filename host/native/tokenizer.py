@@ -83,7 +83,7 @@ class Tokenizer:
         return getattr(self, self._slots[0].module).untokenize(pairs)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """Stock saves UMT5's vocabulary with it."""
+        """Return the vocabularies that stock saves with an encoder, such as UMT5's."""
         encoders = self._pipeline.encoders.values()
         held = dict(m.encoder.vocabulary.serialised() for m in encoders if m.slot.saves_vocabulary)
         return {name: torch.frombuffer(bytearray(data), dtype=torch.uint8) for name, data in held.items()}

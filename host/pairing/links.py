@@ -32,7 +32,7 @@ def _kind(name: str) -> Any:
 
 
 def _is_known(name: str) -> bool:
-    """Whether it is a node that leaves a model's or conditioning's width as it is."""
+    """Return whether it is a node that leaves a model's or conditioning's width as it is."""
     return name in _GGUF_LOADERS or is_trusted(_kind(name))
 
 

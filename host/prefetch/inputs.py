@@ -21,7 +21,7 @@ class Unknown(Exception):
 
 
 class Evaluation:
-    """Runs nodes of one job after another. A node that equals one of the job before is not run again."""
+    """Runs the nodes of one job after another."""
 
     def __init__(self, clip: Clip, origin: tuple[str, int]) -> None:
         """`origin` is the signature and output of the node that gave `clip`, the only CLIP that may be used."""
@@ -29,7 +29,7 @@ class Evaluation:
         self._known: dict[str, Outputs] = {}
 
     def turn_to(self, job: Job) -> None:
-        self._job, self._earlier, self._known = job, self._known, {}
+        self._job, self._known = job, {}
 
     def _needed_links(self, node_id: str) -> dict[str, tuple[str, int]]:
         """Return the node's links, without the branches that a switch does not take."""
@@ -74,7 +74,7 @@ class Evaluation:
         if not is_cheap(name):
             raise Unknown(name)
         if signature not in self._known:
-            self._known[signature] = self._earlier.get(signature) or self.run(node_id)
+            self._known[signature] = self.run(node_id)
         if sum(picture.numel() for picture in tensors_in(self._known[signature][slot])) > 4 * MOST_PIXELS:
             raise Unknown(name)
         return self._known[signature][slot]

@@ -73,7 +73,7 @@ async def _doctor(request: Any) -> Any:
 
 
 def _is_from_elsewhere(request: Any) -> bool:
-    """ComfyUI's own check leaves out a server that listens beyond this computer, or that allows other origins."""
+    """Return whether another site made the request. ComfyUI skips its own check under --listen."""
     origin, site = request.headers.get("Origin"), request.headers.get("Sec-Fetch-Site")
     if site is not None:  # the browser's own word, which holds behind a proxy too
         return bool(site != "same-origin")
@@ -117,9 +117,10 @@ async def _after_stocks_routes(request: Any, response: Any) -> None:
 
 
 def serve() -> None:
-    """Add the routes. Call it once, while ComfyUI loads the pack."""
+    """Add the routes and the switch's handler. Call it once, while ComfyUI loads the pack."""
     if server := prompt_server():
         settings.apply_cache_settings()
+        server.add_on_prompt_handler(switch.on_prompt)
         server.routes.get("/triptych/messages/{run}")(_messages)
         server.routes.get("/triptych/cache")(_cache)
         server.routes.get("/triptych/overrides")(_overrides)

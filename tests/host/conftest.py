@@ -5,6 +5,7 @@ One that takes `served` or `new_served` runs outside, and talks to that version'
 
 import os
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 
@@ -40,7 +41,7 @@ def _group(item):
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item, nextitem):
     """A ComfyUI takes a gigabyte or two, so it ends with its last test. Only xdist runs a group's tests in a row."""
-    done = nextitem is None or nextitem.path.parent != item.path.parent
+    done = nextitem is None or not nextitem.path.is_relative_to(Path(__file__).parent)
     if done or ("PYTEST_XDIST_WORKER" in os.environ and _group(nextitem) != _group(item)):
         _processes.close()
         _insides.clear()

@@ -47,7 +47,7 @@ def serve(comfy, base, borrowed):
     os.dup2(2, 1)
     faulthandler.enable()
     os.environ.pop("PYTEST_CURRENT_TEST", None)  # prompt-control loads no nodes when it sees this
-    sys.path[:1] = map(str, (TESTS, TESTS / "host", TESTS.parent / "testbed"))
+    sys.path[:1] = map(str, (TESTS, TESTS / "host", *(TESTS / "host").glob("[a-z]*/"), TESTS.parent / "testbed"))
     import comfy_host
 
     comfy_host.boot(comfy, base, "--cpu")

@@ -1,4 +1,4 @@
-"""Figures from stock ComfyUI, for the tests that run without it. tests/host/test_tokens.py makes and checks them."""
+"""Figures from stock ComfyUI, for the tests that run without it. host/native/test_tokens.py makes and checks them."""
 
 from pathlib import Path
 

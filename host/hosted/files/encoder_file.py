@@ -18,7 +18,7 @@ from ....weights.weight_set import WeightSet
 
 
 def stocks_model(weights: Mapping[str, Weight]) -> str | None:
-    """Stock's name for the model that it takes these weights for, such as QWEN3_4B."""
+    """Return stock's name for the model that it takes these weights for, such as QWEN3_4B."""
     found = comfy.sd.detect_te_model(weights)
     return None if found is None else found.name
 
@@ -56,7 +56,7 @@ class EncoderFile:
         return str(self.bundles[0].path)
 
     def small_tensors(self) -> dict[str, torch.Tensor]:
-        """What stock reads as bytes: the vocabularies, and the notes on quantised layers."""
+        """Return what stock reads as bytes: the vocabularies, and the notes on quantised layers."""
         notes = {f"{stem}.comfy_quant": json.dumps(note).encode() for stem, note in self.notes.items()}
         held = self.vocabularies() | notes
         return {name: torch.frombuffer(bytearray(data), dtype=torch.uint8) for name, data in held.items()}
@@ -70,7 +70,7 @@ class EncoderFile:
         return [*of_files, *self.remarks, *_overruled_settings(self.bundles[0])]
 
     def read(self, weight: Weight) -> torch.Tensor:
-        """One of its weights as a tensor: in its own dtype or, if it is quantised, in float32."""
+        """Return one of its weights as a tensor: in its own dtype or, if it is quantised, in float32."""
         source = WeightSet(self.label, tuple(s for bundle in self.bundles for s in bundle.stamps), {"": weight})
         with source.files() as files:
             if weight == Weight(Plain(weight.stored)):

@@ -16,7 +16,7 @@ _WITHOUT_TOWER = ("lumina2", "newbie")
 
 
 def gguf_file(bundle: Bundle, architecture: str, kind: str, chosen_towers: Sequence[Bundle]) -> EncoderFile:
-    """`kind` is the loader's type. A tower that was chosen as a further file comes before those beside the model."""
+    """Present a GGUF as stock's file for this type. A tower that was chosen comes before those beside the model."""
     weights = decoder_weights(bundle, architecture)
     width = weights["model.layers.0.input_layernorm.weight"].row_length
     tower = next((one for one in chosen_towers if mmproj.fits(one, architecture, width)), None)

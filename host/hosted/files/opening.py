@@ -68,7 +68,7 @@ class _Renamed(Mapping[str, Weight]):
 
 
 def _vocabulary_for(candidate: Candidate) -> dict[str, bytes]:
-    """A multilingual T5's vocabulary, which stock wants inside the file. It has CLIP's, T5's, Llama's and Qwen's."""
+    """Find a multilingual T5's vocabulary, which stock wants inside the file. It ships the others itself."""
     family = candidate.measured.family
     if family.vocabulary_maker(candidate.measured) is None:
         return {}
@@ -76,7 +76,7 @@ def _vocabulary_for(candidate: Candidate) -> dict[str, bytes]:
 
 
 def _under(bundle: Bundle, prefix: str, label: str, kind: str) -> EncoderFile:
-    """The tensors whose names are an encoder's after the prefix. It says whether stock can read them as they are."""
+    """Present the tensors under this prefix as one encoder's file, and note whether stock can read it as it is."""
     bundle.refuse_foreign_formats(prefix)
     renamed, stems = _Renamed(bundle, kind, prefix), prefix.split(".")
     places = ["".join(f"{stem}." for stem in stems[:count]) for count in range(len(stems))]
@@ -105,7 +105,7 @@ def _under(bundle: Bundle, prefix: str, label: str, kind: str) -> EncoderFile:
 
 
 def _by_key_map(candidate: Candidate, label: str) -> EncoderFile:
-    """An encoder in a layout of its own. Our key maps give Hugging Face's names, which are stock's too."""
+    """Present an encoder of another layout under Hugging Face's names, which are stock's too."""
     if not candidate.has_forward_pass:
         raise TriptychError(
             f"{label} is a language model under names that ComfyUI does not know. "
@@ -126,7 +126,7 @@ def _part_of_slot(slot: str) -> str:
 
 
 def _files_of(bundle: Bundle, kind: str) -> list[EncoderFile]:
-    """Of a file that has several encoders, those that this type takes, or else all."""
+    """Return a file's encoders. If it has several, return those that this type takes, or else all."""
     wanted = [slot.part for slot in RECIPES[kind].slots] if kind in RECIPES else []
     has_stock_names = stocks_model(_Renamed(bundle, kind)) or stock_names.is_qwen3vl_without_tower(bundle, "", kind)
     if has_stock_names or any(key.startswith(LTX_PROJECTION) for key in bundle.tensors):
@@ -150,7 +150,7 @@ def _files_of(bundle: Bundle, kind: str) -> list[EncoderFile]:
 
 
 def open_files(paths: Sequence[Path], kind: str) -> list[EncoderFile]:
-    """`kind` is the loader's type. An encoder that has a file of its own replaces the same one in a checkpoint."""
+    """Open the files for this type. An encoder that has a file of its own replaces the same one in a checkpoint."""
     bundles = [bundle for path in paths for bundle in open_bundles(path)]
     towers = [bundle for bundle in bundles if is_tower(bundle)]
     files: list[EncoderFile] = []
@@ -174,7 +174,7 @@ def open_files(paths: Sequence[Path], kind: str) -> list[EncoderFile]:
 
 
 def open_checkpoint(path: Path) -> EncoderFile | None:
-    """A whole checkpoint, in which stock finds the encoders itself. None if it has none."""
+    """Open a whole checkpoint, in which stock finds the encoders itself. Return None if it has none."""
     (bundle,) = open_bundles(path)
     if not any(key.startswith(_HOMES_IN_CHECKPOINTS) for key in bundle.tensors):
         return None

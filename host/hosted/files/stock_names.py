@@ -42,7 +42,7 @@ def _is_qwen3(keys: Collection[str], root: str) -> bool:
 
 
 def renaming(keys: Collection[str], kind: str, label: str) -> dict[str, str]:
-    """For each start of a key that stock knows otherwise, stock's. The first that fits counts. `kind` is the type."""
+    """Map each prefix of keys that stock knows by another name to that name. The first that fits counts."""
     if (root := _root(keys)) is None:
         return {}
     block, wanted, tower = f"{root}layers.0.", "model.", "visual."
@@ -71,7 +71,7 @@ def stocks_name(key: str, starts: Mapping[str, str]) -> str:
 
 
 def qwen3vl_marks(weights: Mapping[str, Weight]) -> dict[str, Weight]:
-    """Stock tells Qwen3-VL from Qwen3 by two tensors of its tower. With no tower they only need their shapes."""
+    """Return stand-ins for the two tensors of a tower by whose shapes stock tells Qwen3-VL from Qwen3."""
     try:
         from comfy.text_encoders.qwen3vl import QWEN3VL_VISION
     except ImportError:  # this ComfyUI has no such model
@@ -100,7 +100,7 @@ def _states_qwen3vl(bundle: Bundle, width: int) -> bool:
 
 
 def is_qwen3vl_without_tower(bundle: Bundle, prefix: str, kind: str) -> bool:
-    """Its decoder has Qwen3's shapes. What tells them apart is its depth, Hugging Face's names, or a config.json."""
+    """Tell Qwen3-VL's decoder from Qwen3 by its depth, Hugging Face's names, or a config.json."""
     keys = {key.removeprefix(prefix) for key in bundle.tensors if key.startswith(prefix)}
     root = _root(keys)
     if root is None or not _is_qwen3(keys, root) or any(key.startswith(_QWEN_TOWERS) for key in keys):

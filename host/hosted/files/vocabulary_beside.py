@@ -71,7 +71,7 @@ def _places(model: Path, name: str) -> Iterator[Path]:
 
 
 def find(bundle: Bundle, wanted: _Wanted, rows: int) -> dict[str, bytes]:
-    """`rows` are those of the model's table. A file that is another model's is passed over."""
+    """Find the vocabulary that fits a table of so many rows. A file that is another model's is passed over."""
     for name, adapt in wanted.files.items():
         for path in filter(Path.is_file, _places(bundle.path, name)):
             with opened(path) as file:

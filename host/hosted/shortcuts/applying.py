@@ -18,7 +18,7 @@ from . import decoder, padding, tower
 
 
 def _is_watched(module: torch.nn.Module) -> bool:
-    """Whether a hook or a forward of its own would see fewer rows than in the plain pass."""
+    """Return whether a hook or a forward of its own would see fewer rows than in the plain pass."""
     has_own_forward = "forward" in vars(module) and not is_own_method(module, "forward", module.forward)
     return has_own_forward or bool(module._forward_hooks or module._forward_pre_hooks)
 

@@ -27,7 +27,7 @@ def _give_slices(height: int, block: Any, args: Any, kwargs: dict[str, Any]) -> 
 
 @contextmanager
 def in_slices(decoder: Any, rows: int, height: int) -> Iterator[None]:
-    """Inside, the decoder's blocks call stock's own attention on slices of this height."""
+    """Make the decoder's blocks call stock's own attention on slices of this height."""
     with ExitStack() as hooks:
         for block in decoder.layers if rows > height else ():
             hooks.callback(block.register_forward_pre_hook(partial(_give_slices, height), with_kwargs=True).remove)

@@ -138,7 +138,7 @@ def _check(decoder: Any) -> bool:
 
 
 def may_drop_padding(decoder: Any) -> bool:
-    """Whether masked rows at the start leave the others alone. Qwen3.5's linear attention takes no mask."""
+    """Return whether masked rows at the start leave the others alone. Qwen3.5's linear attention takes no mask."""
     return "linear_attention" not in getattr(decoder.config, "layer_types", ())
 
 

@@ -14,7 +14,7 @@ def bytes_of_a_row(decoder: Any) -> int:
 
 
 def suits(decoder: Any, given: dict[str, Any]) -> bool:
-    """Whether the prompt is within Gemma 3's window, past which it builds a mask of its own, and the caches plain."""
+    """Return whether the KV caches are plain, and the prompt is within Gemma 3's sliding window."""
     windows = [window for window in getattr(decoder.config, "sliding_attention", None) or () if window]
     rows, caches = given["embeds"].shape[1], given.get("past_key_values") or ()
     return rows <= min(windows, default=rows) and all(type(one) is tuple and one[0].shape[2] >= rows for one in caches)

@@ -18,7 +18,7 @@ _TRANSFORMERS = (comfy.clip_model.CLIPTextModel, comfy.text_encoders.t5.T5)
 
 
 def runs_stocks_forward(module: torch.nn.Module) -> bool:
-    """Whether this is one encoder of a model, with the forward pass that most of them share."""
+    """Return whether this is one encoder of a model, with the forward pass that most of them share."""
     shared = ("encode", "forward", "process_tokens")
     return all(getattr(type(module), name, None) is getattr(SDClipModel, name) for name in shared)
 
@@ -29,7 +29,7 @@ def paths_in(root: torch.nn.Module) -> list[str]:
 
 
 def are_all_of(root: torch.nn.Module, paths: Collection[str]) -> bool:
-    """Whether the root has no weights but these encoders'."""
+    """Return whether the root has no weights but these encoders'."""
     return bool(paths) and all(key.startswith(tuple(f"{path}." for path in paths)) for key in root.state_dict())
 
 

@@ -55,10 +55,8 @@ class Stored(TensorSource):
 
     def part(self, rows: range) -> TensorSource | None:
         """Keep some rows lazy, since stock cuts a checkpoint's fused attention into three."""
-        return self._seen_as(self.weight.some_rows(rows))
-
-    def elements(self, some: range) -> TensorSource | None:
-        return self.part(some) if self.weight.format.plain_dtype else None
+        is_possible = len(self.weight.shape) == 2 or self.weight.format.plain_dtype
+        return self._seen_as(self.weight.some_rows(rows)) if is_possible else None
 
     def transposed(self) -> TensorSource | None:
         is_as_stored = not self.weight.transposed and self.weight.order is None
@@ -112,7 +110,7 @@ class Build(TorchFunctionMode):
         return given.source if isinstance(given.source, Stored) and not given.source.is_written else given.read()
 
     def has_default(self, parameter: torch.Tensor) -> bool:
-        """Whether its constructor gave it fixed values, where most leave whatever the memory held."""
+        """Return whether its constructor gave it fixed values, where most leave whatever the memory held."""
         return not parameter.is_meta and any(parameter.data_ptr() == made.data_ptr() for made in self._constants)
 
 

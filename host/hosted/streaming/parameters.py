@@ -8,14 +8,13 @@ from ....errors import TriptychError
 from ...clip.lazy import TensorSource
 from .weights import Streaming
 
-_WRITES = "this model writes to its weights as it runs"
-
 
 class Parameter(TensorSource):
     """Streams its values. Once a pack writes to it or takes a view of it, it is a real tensor in `Streaming.held`."""
 
-    def __init__(self, key: str, streaming: Streaming) -> None:
-        self.key, self.streaming = key, streaming  # the key is that of the model's state dict
+    def __init__(self, key: str, streaming: Streaming, some: range | None = None) -> None:
+        """`key` is that of the model's state dict. `some` are its rows, if not all are meant."""
+        self.key, self.streaming, self._some = key, streaming, some
 
     @property
     def device(self) -> torch.device:
@@ -28,6 +27,8 @@ class Parameter(TensorSource):
     def read(self, to_write: bool = False) -> torch.Tensor:
         """Return the patched values. A write goes under the patches, so it gets them without."""
         streaming = self.streaming
+        if self._some is not None:
+            return streaming.rows(self.key, torch.tensor(self._some))
         if streaming.current is not None and not self._is_held:
             return streaming.tensor(self.key)
         if self._is_held and (to_write or not streaming.is_patched(self.key)):
@@ -37,7 +38,7 @@ class Parameter(TensorSource):
     def hold(self, values: torch.Tensor, written: bool) -> None:
         streaming = self.streaming
         if written and streaming.current is not None:
-            raise TriptychError(_WRITES)
+            raise TriptychError("this model writes to its weights as it runs")
         weight = streaming.source.weights.get(self.key)
         if weight is None:
             if written:
@@ -58,28 +59,16 @@ class Parameter(TensorSource):
         return moved
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
-        return None if self._is_held else self.streaming.linear(x, self.key, bias)
+        return None if self._is_held else self.streaming.linear(x, self.key, bias, self._some)
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor | None:
-        return None if self._is_held else self.streaming.rows(self.key, ids)
+        return None if self._is_held or self._some else self.streaming.rows(self.key, ids)
 
     def part(self, rows: range) -> TensorSource | None:
-        return None if self._is_held or self.streaming.current is None else _Part(self, rows)  # else it must be a view
-
-
-class _Part(TensorSource):
-    """Some rows of a matrix, during a pass. Some models take the logits of a part of their vocabulary."""
-
-    def __init__(self, whole: Parameter, rows: range) -> None:
-        super().__init__(partial(whole.streaming.rows, whole.key, torch.arange(rows.start, rows.stop)), whole.device)
-        self._whole, self._rows = whole, rows
-
-    def hold(self, values: torch.Tensor, written: bool) -> None:
-        if written:
-            raise TriptychError(_WRITES)
-
-    def cast(self, device: torch.device, keeps_dtype: bool) -> TensorSource | None:
-        return self if device == self.device else None
-
-    def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return self._whole.streaming.linear(x, self._whole.key, bias, self._rows)
+        """Keep some rows of a matrix lazy during a pass: some models take the logits of a part of their vocabulary."""
+        is_a_matrix = (
+            self.key in self.streaming.source.weights and len(self.streaming.source.weights[self.key].shape) == 2
+        )
+        if self._is_held or self.streaming.current is None or self._some is not None or not is_a_matrix:
+            return None
+        return Parameter(self.key, self.streaming, rows)

@@ -32,7 +32,7 @@ def _probe(stored: Stored, layer: Any) -> torch.nn.Module:
     stem, tensors = stored.name.removesuffix("weight"), stored.file.bundles[0].tensors
     beside = {key.removeprefix(stem): held for key, held in tensors.items() if key.startswith(stem)}
     state = {
-        _OLD_NAMES.get(name, name): torch.empty(held.shape, dtype=DTYPES[held.dtype], device="meta")
+        _OLD_NAMES.get(name, name): torch.empty(held.shape, dtype=DTYPES.get(held.dtype, torch.uint8), device="meta")
         for name, held in beside.items()
     }
     state["comfy_quant"] = torch.tensor(list(json.dumps(_note_of(stored)).encode()), dtype=torch.uint8)

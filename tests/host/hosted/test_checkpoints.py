@@ -35,7 +35,8 @@ def both(name):
 def test_its_clip_is_streamed_and_cached(comfy, shallow, kind):
     with checkpoint(shallow, kind) as name, hosted.logged() as notices:
         (model, ours, _), (stock_model, stocks, _) = both(name)
-        assert type(model.model) is type(stock_model.model) and not ours.patcher.hosted.skeleton.real_parameters()
+        assert type(model.model) is type(stock_model.model)
+        assert all(key.endswith("logit_scale") for key in ours.patcher.hosted.skeleton.real_parameters())
         expected = encode(stocks, WEIGHTED)
         assert_same(encode(ours, WEIGHTED), expected)
         assert ours.stats.passes and ours.stats.weights == "streamed"

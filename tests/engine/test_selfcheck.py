@@ -104,7 +104,7 @@ def test_a_faulty_device_gives_way_to_the_cpu_and_nothing_is_cached(files, cache
 
 @pytest.mark.parametrize("kind", ["product", "decoder", "attention"])
 def test_those_faults_would_have_changed_the_numbers(files, monkeypatch, kind):
-    monkeypatch.setattr(selfcheck, "route", lambda *_: selfcheck.Route(pinned=False, fused_attention=True))
+    monkeypatch.setattr(selfcheck, "may_run", lambda *_: True)
     with Simulated(**WRONG[kind][0]):
         out = encode(files["q8_0"], cached=False)
     assert error(out.cond, encode(files["q8_0"], CPU).cond) > 1e-3
@@ -112,14 +112,14 @@ def test_those_faults_would_have_changed_the_numbers(files, monkeypatch, kind):
 
 def test_a_sound_device_is_checked_once_and_each_decoder_when_first_needed(files, cache_folder, monkeypatch):
     calls = []
-    for name in ("product", "attention", "decoder"):
+    for name in ("matmul", "attention", "decoder"):
         real = getattr(probes, name)
         monkeypatch.setattr(probes, name, lambda *args, name=name, real=real: (calls.append(name), real(*args))[1])
     state = torch.get_rng_state()
     with Simulated():
         out = encode(files["fp16"])
         assert out.notices == [] and str(FAKE) in out.usage[0] and any(cache_folder.iterdir())
-        assert calls[:3] == ["product", "attention", "decoder"] and "Q8_0" not in str(selfcheck.verdicts(FAKE))
+        assert calls[:3] == ["matmul", "attention", "decoder"] and "Q8_0" not in str(selfcheck.verdicts(FAKE))
         calls.clear()
         encode(files["fp16"], cached=False)
         assert calls == []
@@ -130,7 +130,7 @@ def test_a_sound_device_is_checked_once_and_each_decoder_when_first_needed(files
 
 def test_the_check_is_quick(files):
     source, began = triptych.load(files["q8_0"]).checkpoint.weight_set, time.process_time()
-    assert selfcheck.checked_ways(source, FAKE, torch.float32, may_pin=True)
+    assert selfcheck.may_run(source, FAKE, torch.float32, pinned=True)
     assert time.process_time() - began < 0.5
 
 
@@ -144,14 +144,14 @@ def test_a_faulty_decoder_or_precision_costs_only_those_who_need_it(files):
         assert encode(files["fp16"]).notices == []
 
 
-def test_faulty_fused_attention_gives_way_to_plain_attention(files):
+def test_faulty_fused_attention_gives_way_to_the_cpu(files):
     with Simulated(scaled_dot_product_attention=only_when_fused(without_the_mask)):
         out = encode(files["fp16"], cached=False)
     assert_same_result(out, encode(files["fp16"], CPU))
-    assert "a slower way" in out.notices[0] and str(FAKE) in out.usage[0] and torch.backends.cuda.flash_sdp_enabled()
+    assert "attention differed" in out.notices[0] and str(FAKE) not in out.usage[0]
 
 
-def test_a_ring_that_is_read_too_early_gives_way_to_plain_copies(files, monkeypatch):
+def test_a_ring_that_is_read_too_early_gives_way_to_the_cpu(files, monkeypatch):
     class Late(transfer.Feed):
         """The second round of buffers is used before its copies arrive."""
 
@@ -165,7 +165,7 @@ def test_a_ring_that_is_read_too_early_gives_way_to_plain_copies(files, monkeypa
         monkeypatch.setattr(module, "feed_for", Late)
     out = encode(files["fp16"], cached=False)
     assert_same_result(out, encode(files["fp16"], CPU))
-    assert "a slower way" in out.notices[0] and str(FAKE) in out.usage[0]
+    assert "matrix product differed" in out.notices[0] and str(FAKE) not in out.usage[0]
 
 
 def test_running_out_of_memory_is_no_verdict(files, cache_folder):
@@ -196,7 +196,7 @@ def test_a_callers_autocast_and_default_dtype_fail_no_device(files):
     torch.set_default_dtype(torch.float16)
     try:
         with torch.autocast("cpu", torch.bfloat16):
-            assert selfcheck.checked_ways(triptych.load(files["q8_0"]).checkpoint.weight_set, FAKE, torch.float32, True)
+            assert selfcheck.may_run(triptych.load(files["q8_0"]).checkpoint.weight_set, FAKE, torch.float32, True)
     finally:
         torch.set_default_dtype(torch.float32)
     assert not any(selfcheck.verdicts(FAKE).values())

@@ -203,4 +203,5 @@ def test_the_loader_speaks_again_when_only_the_diffusion_model_changes(new_comfy
         )
         names = ("anima.safetensors", "z_image.safetensors", "anima.safetensors")
         graphs = [kept(sampled(shallow, loader, name), "clip") for name in names]
-        assert [bool(done.error) for done in queue.one_by_one(*graphs)] == [False, True, False]
+        notices = [done.messages["clip"]["notices"] for done in queue.one_by_one(*graphs)]  # the sampler is not run
+        assert ["is Z-Image" in str(one) for one in notices] == [False, True, False]

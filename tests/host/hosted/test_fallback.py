@@ -116,7 +116,7 @@ def test_under_the_tests_nothing_hides_a_bug_of_ours(new_comfy, name):
 
 
 def test_streaming_is_the_fallback_when_stock_fails(comfy):
-    with hosted.pair("wan", "stock") as (ours, stock), failing("host.hosted.stock_clip:_refuse_misreading"):
+    with hosted.pair("wan", "stock") as (ours, stock), failing("host.hosted.stock_clip:ignores_scales"):
         assert error(encode(ours), encode(stock)) <= LIMIT
         assert ours.stats.weights == "streamed" and "made to fail" in ours.stats.notices[0]
 

@@ -83,7 +83,7 @@ def test_streaming_a_full_size_model_fits_its_plan_of_under_1_5_gib(tmp_path, mo
         weights = linear.Weights(source, files, Numerics(), feed=transfer.Feed(META))
         forward(encoder.architecture, weights, jobs, OutputSpec(2), encoder.steering, lambda *_: None)
     matrix = placement.largest_matrix(source)
-    plain, patched = (placement.working_set(matrix, rows=512, patched=flag) for flag in (False, True))
+    plain, patched = (placement.planned_memory(source, 512, patches) for patches in (None, source.weights))
     assert 512 * max(matrix) * 4 < memory.peak <= plain
     assert plain + matrix[0] * matrix[1] * 4 <= patched < 1.5 * GIB  # a patched matrix is held whole, in float32
 

@@ -1,4 +1,4 @@
-"""The disk is asked for a weight's bytes before the pass needs them, in any order of use. These count bytes."""
+"""Reading weight files: ahead of a pass if they are cold, in little memory, and with a plain error if that fails."""
 
 import mmap
 import os
@@ -13,7 +13,6 @@ from safetensors.torch import save_file
 import triptych
 from support.checks import assert_close
 from support.shallow import randn
-from triptych.engine import read_ahead
 from triptych.engine.linear import Weights
 from triptych.engine.transfer import Feed, Resident
 from triptych.model_management import CPU, Numerics
@@ -27,33 +26,10 @@ TENSORS = {name: randn(64, 64, seed=seed) / 8 for seed, name in enumerate([*IN_U
 
 
 @pytest.fixture
-def source(tmp_path, monkeypatch):
-    for name, value in {"WINDOW": 3 * MATRIX, "PIECE": MATRIX // 2, "SMALL": MATRIX}.items():
-        monkeypatch.setattr(read_ahead, name, value)
+def source(tmp_path):
     save_file(TENSORS, tmp_path / "a.safetensors")
     whole = WeightSet.of(*open_bundles(tmp_path / "a.safetensors"))
     return WeightSet(whole.label, whole.stamps, whole.weights, frozenset({"a_table"}))
-
-
-@pytest.fixture
-def disk(source, monkeypatch):
-    """Which weights have been fetched to their last byte."""
-    ends = {sum(weight.stored.extents[0]): name for name, weight in source.weights.items()}
-    fetched, changed, prefetch = [], threading.Condition(), mapping.Files.prefetch
-
-    def recorded(files, path, offset, size):
-        prefetch(files, path, offset, size)
-        with changed:
-            fetched.extend(name for end, name in ends.items() if end == offset + size)
-            changed.notify()
-
-    def gets(name, times=1):
-        with changed:
-            return changed.wait_for(lambda: fetched.count(name) >= times, 10)
-
-    monkeypatch.setattr(mapping.Files, "prefetch", recorded)
-    monkeypatch.setattr(mapping.Files, "in_cache", lambda *_: False)
-    return SimpleNamespace(fetched=fetched, gets=gets)
 
 
 def one_pass(source, names, after=lambda index: None, mapped=True, feed=None):
@@ -64,63 +40,63 @@ def one_pass(source, names, after=lambda index: None, mapped=True, feed=None):
             x, expected = weights.matmul(x, name), expected @ TENSORS[name].T
             after(index)
     assert_close(x, expected)
-    assert not any(thread.name == "triptych-read-ahead" for thread in threading.enumerate())
+    assert not any(thread.name.startswith("triptych-read-ahead") for thread in threading.enumerate())
 
 
-@pytest.mark.parametrize("mapped", [True, False])
-def test_a_first_pass_fetches_the_next_block_and_not_much_more(source, disk, mapped):
-    def after(index):
-        assert all(map(disk.gets, IN_USE[index + 2 : index + 3]))
-        assert set(disk.fetched) <= set(IN_USE[: index + 6])
+@pytest.fixture
+def fetched(monkeypatch):
+    """The stretches that the thread is given."""
+    stretches = []
+    for name, value in {"_STRETCH": MATRIX, "_READ_AHEAD": 3 * MATRIX, "_SMALLEST_READ_AHEAD": MATRIX}.items():
+        monkeypatch.setattr(mapping, name, value)
+    submit = mapping.ThreadPoolExecutor.submit
 
-    one_pass(source, IN_USE, after, mapped)
-    assert len(disk.fetched) == len(set(disk.fetched))
+    def noted(reader, fetch, offset, size):
+        stretches.append(offset)
+        return submit(reader, fetch, offset, size)
 
-
-def test_any_order_is_followed_from_the_second_pass_on(source, disk):
-    order = [IN_USE[index * 7 % 24] for index in range(24)]
-    one_pass(source, order)
-    disk.fetched.clear()
-
-    def after(index):
-        assert all(map(disk.gets, order[index + 1 : index + 3]))
-        assert set(disk.fetched) <= set(order[: index + 4])
-
-    one_pass(source, order, after)
-
-
-def test_each_generated_token_fetches_again(source, disk):
-    def after(index):
-        assert index % 24 != 8 or disk.gets(IN_USE[10], times=index // 24 + 1)
-
-    one_pass(source, IN_USE * 3, after)
-
-
-def test_weights_on_the_device_ask_nothing_of_the_disk(source, disk):
-    resident = Resident(CPU, 0, active=True)
-    one_pass(source, IN_USE, feed=Feed(CPU, resident))
-    disk.fetched.clear()
-    one_pass(source, IN_USE, feed=Feed(CPU, resident))
-    assert disk.fetched == []
+    monkeypatch.setattr(mapping.ThreadPoolExecutor, "submit", noted)
+    return stretches
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked what it has in RAM")
-def test_bytes_in_ram_are_not_fetched(source, monkeypatch, tmp_path):
-    fetched, prefetch = [], mapping.Files.prefetch
-    monkeypatch.setattr(mapping.Files, "prefetch", lambda *piece: (fetched.append(piece), prefetch(*piece)))
-    one_pass(source, IN_USE)
-    assert len(fetched) <= 10  # of 48 pieces: the first window, before the file is open
+def test_what_follows_a_cold_weight_is_fetched_once_and_not_much_more(source, fetched, monkeypatch):
+    monkeypatch.setattr(mapping._Mapping, "in_cache", lambda *_: False)
+    in_the_file = sorted(IN_USE, key=lambda name: source.weights[name].stored.extents)
+
+    def after(index):
+        end = sum(source.weights[in_the_file[index]].stored.extents[0])
+        assert index > 20 or end + 2 * MATRIX <= max(fetched) < end + 3 * MATRIX
+
+    one_pass(source, in_the_file, after)
+    assert len(fetched) == len(set(fetched))
+    with pytest.raises(ZeroDivisionError):
+        one_pass(source, IN_USE, lambda index: 1 / (3 - index))
+    assert not any(thread.name.startswith("triptych-read-ahead") for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize("mapped", [True, False])
+def test_a_file_in_ram_starts_no_thread(source, fetched, mapped):
+    one_pass(source, IN_USE, mapped=mapped)
+    assert fetched == []
+
+
+def test_weights_on_the_device_ask_nothing_of_the_disk(source, monkeypatch):
+    resident = Resident(CPU, 0, active=True)
+    one_pass(source, IN_USE, feed=Feed(CPU, resident))
+    monkeypatch.setattr(mapping.Files, "read", None)
+    one_pass(source, IN_USE, feed=Feed(CPU, resident))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked what it has in RAM")
+def test_the_system_says_what_it_has_in_ram(tmp_path):
     with open(tmp_path / "hollow", "w+b", buffering=0) as file:
         file.write(bytes(mmap.PAGESIZE))
         file.truncate(64 << 20)
         hollow = mapping._map(file)
         assert hollow.in_cache(10, 100) and not hollow.in_cache(10, 32 << 20)
-
-
-def test_an_interrupted_pass_leaves_no_thread(source):
-    with pytest.raises(ZeroDivisionError):
-        one_pass(source, IN_USE, lambda index: 1 / (3 - index))
-    assert not any(thread.name == "triptych-read-ahead" for thread in threading.enumerate())
+        hollow.fetch(0, 33 << 20)
+        assert hollow.in_cache(10, 32 << 20)
 
 
 def test_a_file_cut_during_a_pass_gives_one_plain_error(source):
