@@ -81,6 +81,10 @@ def test_streamed_generation_may_use_pages_that_can_be_evicted(new_comfy):
 
     from triptych.weights.weight import Weight
 
+    def counted(*args, tiles=Weight.tiles):
+        reads[-1] += 1  # only once the tiles are really taken
+        yield from tiles(*args)
+
     with hosted.thin("lumina2") as (kind, names), dynamic_vram([0]):
         import comfy.model_management as management
 
@@ -88,10 +92,10 @@ def test_streamed_generation_may_use_pages_that_can_be_evicted(new_comfy):
             loaded(management, 7 * GIB, pinned=GIB)
             ours, reads = hosted_kinds.ours(kind, names, "streamed"), []
             for length in (1, 4, 9):
-                with mock.patch.object(Weight, "tiles", autospec=True, side_effect=Weight.tiles) as read:
+                reads.append(0)
+                with mock.patch.object(Weight, "tiles", counted):
                     hosted_kinds.use(kind, ours, "generate", length=length)
-                reads.append(read.call_count)
-    assert reads[1] == reads[2]  # the stored weights stayed on the device
+    assert 0 < reads[1] == reads[2]  # the stored weights stayed on the device
 
 
 def test_comfyui_holds_the_weights_under_a_lora_too_unless_the_setting_says_to_stream(new_comfy):
