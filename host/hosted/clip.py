@@ -1,5 +1,6 @@
 """The CLIP of Triptych Load CLIP and of the switch: stock's own object, around a model whose weights are lazy."""
 
+import copy
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,6 +10,7 @@ from operator import methodcaller
 from typing import Any
 
 import comfy.model_patcher
+import comfy.sd
 import torch
 
 from ...engine.stats import CallStats, measuring
@@ -90,6 +92,15 @@ class HostedCLIP(BindingCLIP):
     @cond_stage_model.setter
     def cond_stage_model(self, model: torch.nn.Module) -> None:
         self.__dict__["cond_stage_model"] = model
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Become stock's plain CLIP if a pack puts in a patcher of its own: ComfyUI must then load that one."""
+        super().__setattr__(name, value)
+        if name == "patcher" and not isinstance(value, HostedPatcher):
+            self.__class__ = comfy.sd.CLIP
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Clip:
+        return self._on_stock(Call(self.patcher, self), copy.deepcopy)
 
     def get_models(self) -> list[Patcher]:
         """Return the patchers that hold weights. ComfyUI asks, so that it spares those of the running workflow."""

@@ -10,7 +10,6 @@ from ...engine.values import tensors_in
 from ...errors import FinalError
 
 _NAMES = {"image": "picture", "images": "picture", "video": "video", "audio": "sound"}  # by stock's argument
-_SHORTEST_SIDE, _LONGEST_RATIO = 32, 20
 
 
 def unseen(arguments: Mapping[str, Any], tokens: Any, tokenize: Callable[..., Any]) -> list[str]:
@@ -47,11 +46,8 @@ def _fault_of(picture: torch.Tensor) -> str | None:
         )
     if picture.ndim == 4 and picture.shape[-1] > 3:
         return "cannot take a picture with an alpha channel. Put a Split Image with Alpha node before this one"
-    if picture.ndim != 4 or not picture.is_floating_point() or not len(picture):
+    if picture.ndim != 4 or not picture.is_floating_point() or not picture.numel():
         return f"was given something of shape {list(picture.shape)} as a picture. Connect the output of Load Image"
-    height, width = picture.shape[1:3]
-    if min(height, width) < _SHORTEST_SIDE or max(height, width) > _LONGEST_RATIO * min(height, width):
-        return f"cannot take a picture of {width} by {height} pixels. Scale or crop it to a more usual shape"
     return None
 
 

@@ -155,7 +155,7 @@ class HostedModel:
                     result, device = streamed_pass(self, call, invocation, route)
                     return result, device == call.patcher.load_device
             finally:
-                if route.key is not None and not invocation.path:  # some models leave notes on themselves
+                if call.code is not None and not invocation.path:  # some leave notes on themselves; a pack's must stay
                     self.as_built.restore(self.root, changes)
                 release_freed_memory()
 

@@ -57,14 +57,11 @@ class Prompt:
     def _longest_match(self) -> tuple[Past | None, int]:
         best, best_rows = None, 0
         for past in (past for _, past in CACHE.prefixes.items() if past.key == self._key):
-            if (rows := self._rows_in_common(past.signature)) > best_rows:
+            count = min(len(self._signature), len(past.signature))
+            differing = (self._signature[:count] != past.signature[:count]).any(1).nonzero()
+            if (rows := int(differing[0]) if len(differing) else count) > best_rows:
                 best, best_rows = past, rows
         return best, best_rows
-
-    def _rows_in_common(self, signature: torch.Tensor) -> int:
-        count = min(len(self._signature), len(signature))
-        differing = (self._signature[:count] != signature[:count]).any(1).nonzero()
-        return int(differing[0]) if len(differing) else count
 
     def known(self, name: Any) -> Any:
         """Return what was kept under this name for the rows before `start`, which must not be written to."""

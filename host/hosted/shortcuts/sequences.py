@@ -5,7 +5,6 @@ from operator import itemgetter
 from typing import Any
 
 import comfy.clip_model
-import comfy.model_management as management
 import comfy.text_encoders.t5
 import torch
 from comfy.sd1_clip import SDClipModel
@@ -35,8 +34,7 @@ def are_all_of(root: torch.nn.Module, paths: Collection[str]) -> bool:
 
 def _joined(outputs: list[Any]) -> Any:
     columns = iter(zip(*map(tensors_in, outputs), strict=True))
-    device = management.intermediate_device()
-    return map_tensors(outputs[0], lambda _: torch.cat([tensor.to(device) for tensor in next(columns)]))
+    return map_tensors(outputs[0], lambda _: torch.cat([tensor.cpu() for tensor in next(columns)]))
 
 
 def encode_cached(model_key: str, sequences: list[Any], compute: Callable[[list[Any]], tuple[Any, bool]]) -> Any:

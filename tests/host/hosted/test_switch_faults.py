@@ -129,6 +129,26 @@ def test_a_pack_that_puts_a_copy_of_an_encoder_in_a_model_of_its_own(new_comfy, 
         assert clips[0].stats.notices == []
 
 
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_pack_that_copies_the_whole_clip_or_gives_it_a_patcher_of_its_own(new_comfy, shallow, whole):
+    from comfy.model_patcher import ModelPatcher
+
+    def copied(clip):
+        with torch.inference_mode():
+            if whole:
+                clip = copy.deepcopy(clip)
+            else:
+                clip, model = clip.clone(), copy.deepcopy(clip.cond_stage_model)
+                clip.cond_stage_model, clip.patcher = model, ModelPatcher(model, *[torch.device("cpu")] * 2)
+            first_mlp(clip).fc2.weight.mul_(2)
+        return clip
+
+    with hosted.pair("sd15", "auto") as clips:
+        compare(clips, copied, lora(clip_lora(shallow)), encode)
+        compare(clips, encode)
+        assert clips[0].stats.notices == []
+
+
 @needs("ComfyUI_ExtraModels")
 def test_pixarts_t5_from_an_sd3_clip(new_comfy):
     source = (PACKS / "ComfyUI_ExtraModels/PixArt/nodes.py").read_text("utf-8")  # the whole pack needs many packages
