@@ -16,7 +16,27 @@ class Measured(Protocol):
     @property
     def width(self) -> int: ...
     @property
+    def output_width(self) -> int: ...
+    @property
     def vocab(self) -> int: ...
+
+
+_QWEN_ROWS = range(151_643, 152_065)  # from its words alone to the largest table that Qwen publishes
+_T5_TOKENS = 32_100
+_LLAMA_3_ROWS, _LLAVA_ROWS = 128_256, 128_320
+_SPARE_ROWS = 1024  # a vocabulary is rounded up by less than this
+
+
+def is_resized_table(rows: int, usual: int) -> bool:
+    """Return whether a language model's token table is the usual one, trimmed or added to, and not another model's."""
+    if usual in _QWEN_ROWS:  # no model of Qwen's shapes has another vocabulary, unless it was pruned and renumbered
+        return rows >= 0.9 * usual
+    return abs(rows - usual) < _SPARE_ROWS and {rows, usual} != {_LLAMA_3_ROWS, _LLAVA_ROWS}
+
+
+def is_trimmed_t5_table(rows: int, usual: int) -> bool:
+    """Return whether a T5's table lacks at most its spare rows. Added tokens would need a vocabulary of their own."""
+    return max(usual - 128, _T5_TOKENS) <= rows <= usual
 
 
 @dataclass(frozen=True)
@@ -30,7 +50,13 @@ class KnownModel:
 
     def admits(self, architecture: Measured) -> bool:
         """Same family, width and vocabulary: enough to stand in this model's slot."""
-        return (architecture.kind, architecture.width, architecture.vocab) == (self.kind, self.width, self.vocab)
+        if (architecture.kind, architecture.output_width) != (self.kind, self.width):
+            return False
+        if architecture.part == "llm":
+            return is_resized_table(architecture.vocab, self.vocab)
+        if architecture.part == "t5":
+            return is_trimmed_t5_table(architecture.vocab, self.vocab)
+        return architecture.vocab == self.vocab
 
 
 def _decoder(heads: int, theta: float, eps: float, **more: Any) -> dict[str, Any]:
@@ -54,8 +80,10 @@ KNOWN = {
         KnownModel("T5-XXL", "t5", 4096, 10240, 32128),
         KnownModel("mT5-XL", "t5", 2048, 5120, 250112),
         KnownModel("UMT5-XXL", "umt5", 4096, 10240, 256384),
-        KnownModel("Llama-3.1-8B", "llama", 4096, 14336, 128256, _decoder(32, 5e5, 1e-5, rope_scaling=_LLAMA_31_ROPE)),
-        KnownModel("LLaVA-Llama-3", "llama", 4096, 14336, 128320, _decoder(32, 5e5, 1e-5)),
+        KnownModel(
+            "Llama-3.1-8B", "llama", 4096, 14336, _LLAMA_3_ROWS, _decoder(32, 5e5, 1e-5, rope_scaling=_LLAMA_31_ROPE)
+        ),
+        KnownModel("LLaVA-Llama-3", "llama", 4096, 14336, _LLAVA_ROWS, _decoder(32, 5e5, 1e-5)),
         KnownModel("SmolLM2-135M", "llama", 576, 1536, 49152, _decoder(9, 1e5, 1e-5)),
         KnownModel("Qwen2.5-3B", "qwen2", 2048, 11008, 151936, _decoder(16, 1e6, 1e-6)),
         KnownModel("Qwen2.5-VL-7B", "qwen2", 3584, 18944, 152064, _decoder(28, 1e6, 1e-6)),
@@ -129,4 +157,6 @@ def recognise(architecture: Measured) -> KnownModel | None:
 def model_name(architecture: Measured) -> str:
     known = recognise(architecture)
     sizes = f"width {architecture.width}, {architecture.vocab} tokens"
+    if architecture.output_width != architecture.width:
+        return "DistillT5" if known else f"{architecture.title} ({sizes}, projected to {architecture.output_width})"
     return known.name if known else f"{architecture.title} ({sizes})"

@@ -42,6 +42,7 @@ class Architecture:
     positions: int = 0
     projection: int = 0
     buckets: int = 0
+    output: int = 0  # the width after a projection that every row goes through, as in DistillT5
     # Settled by a config file, GGUF metadata or the table of known models:
     heads: int = 0
     kv_heads: int = 0
@@ -66,6 +67,10 @@ class Architecture:
     def part(self) -> str:
         """The socket that takes it: clip_l, clip_g, t5 or llm."""
         return self.family.part(self)
+
+    @property
+    def output_width(self) -> int:
+        return self.output or self.width
 
     @property
     def embeddings(self) -> str:

@@ -24,6 +24,7 @@ class Checkpoint:
     remarks: tuple[str, ...] = ()  # notices on how it was read
     for_stock: "Checkpoint | None" = None  # the same file with ComfyUI's settings, where it states others
     reading: str = ""  # which of two ways to read the same tensors this is
+    on_unused: tuple[str, ...] = ()  # a notice, if the file has weights that the model has no place for
 
     @cached_property
     def weight_set(self) -> WeightSet:
@@ -39,7 +40,7 @@ class Checkpoint:
 
     @property
     def notices(self) -> list[str]:
-        return [*self.bundle.notices, *self.remarks]
+        return [*self.bundle.notices, *self.remarks, *self.on_unused]
 
     def _with_role(self, *roles: str) -> list[Weight]:
         return [self.weights[name] for name, p in self.architecture.parameters.items() if p.role in roles]

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 
 from ..errors import TriptychError
+from . import reparametrised
 from .containers.opening import Container, open_container
 from .identity import Stamp
 from .mapping import Files
 from .quant import foreign
-from .quant.detection import Unreadable, detect
-from .quant.format import Layer, refusal
+from .quant.detection import Unreadable, detect, is_companion
+from .quant.format import Format, Layer, refusal
 from .sources import weight_sets, whole_name
 from .tensors import DTYPES, TensorRef
 from .unfinished import check_finished
@@ -59,8 +60,19 @@ class Bundle:
         return f"{folder.name}/{name}"
 
     @cached_property
-    def tensors(self) -> dict[str, TensorRef]:
+    def _as_stored(self) -> dict[str, TensorRef]:
         return {key: stored for container in self.containers for key, stored in container.contents.tensors.items()}
+
+    @cached_property
+    def _pairs(self) -> dict[str, tuple[str, str]]:
+        return reparametrised.pairs_in(self._as_stored)
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorRef]:
+        """A matrix that is stored as directions and lengths is one entry here, under its usual name."""
+        paired = {key for pair in self._pairs.values() for key in pair}
+        matrices = {key: self._as_stored[directions] for key, (directions, _) in self._pairs.items()}
+        return {key: stored for key, stored in self._as_stored.items() if key not in paired} | matrices
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
@@ -71,8 +83,10 @@ class Bundle:
 
     def embedded(self, key: str) -> bytes | None:
         """A small file that is kept as a tensor. GGUF has no type for bytes, so converters give each a float."""
-        stored = self.tensors.get(key)
-        if stored is None or prod(stored.shape) > MAX_EMBEDDED:
+        return self._bytes_of(self.tensors[key]) if key in self.tensors else None
+
+    def _bytes_of(self, stored: TensorRef) -> bytes | None:
+        if prod(stored.shape) > MAX_EMBEDDED:
             return None
         with self.files(mapped=False) as files:
             if stored.dtype in ("U8", "I8"):
@@ -123,17 +137,30 @@ class Bundle:
         stems = [key.removesuffix(".weight") for key in self.tensors if key.endswith(".weight")]
         return {stem: note for stem in stems if (note := self._note(stem))}
 
-    def weight(self, key: str) -> Weight:
-        """The tensor of this name, in whichever format it is."""
-        stored, (stem, _, leaf) = self.tensors[key], key.rpartition(".")
+    def _format(self, key: str) -> Format:
+        if key in self._pairs:
+            return reparametrised.matrix(*map(self._format, self._pairs[key]))
+        stored, (stem, _, leaf) = self._as_stored[key], key.rpartition(".")
         if leaf != "weight":
-            return Weight(detect(Layer(self.label, key, stored, {}, {})))
+            return detect(Layer(self.label, key, stored, {}, {}))
         try:
             note = self._note(stem)
         except TriptychError as error:
-            return Weight(Unreadable(stored, str(error)))
+            return Unreadable(stored, str(error))
         beside = {name: other for name, other in self._by_stem[stem].items() if name != leaf}
-        return Weight(detect(Layer(self.label, stem, stored, beside, note)))
+        return detect(Layer(self.label, stem, stored, beside, note, self._bytes_of))
+
+    def weight(self, key: str) -> Weight:
+        """The tensor of this name, in whichever format it is."""
+        return Weight(self._format(key))
+
+    def stock_reads(self, prefixes: tuple[str, ...] = ("",)) -> bool:
+        """Return whether ComfyUI knows the formats of all the weights under these prefixes."""
+        if any(key.startswith(prefixes) for key in self._pairs):
+            return False
+        stems = [stem for stem, beside in self._by_stem.items() if any(is_companion(f".{name}") for name in beside)]
+        keys = [key for stem in stems if (key := f"{stem}.weight") in self.tensors and key.startswith(prefixes)]
+        return all(self._format(key).stock_reads for key in keys)
 
     def refuse_unfinished(self, needed: Collection[str] = ()) -> None:
         """`needed` are keys of tensors that cannot be all zeros."""

@@ -77,6 +77,8 @@ def caveats(architecture: Architecture) -> list[str]:
     name = architecture.family.gguf_name(architecture)
     if not any(name in layout.gguf for layout in architecture.family.layouts):
         return [f"llama.cpp, transformers and ComfyUI-GGUF do not run a {architecture.title} in GGUF. Triptych does."]
+    if architecture.output:
+        return ["llama.cpp, transformers and ComfyUI-GGUF have no place for this model's projection. Triptych runs it."]
     unstated = []
     if architecture.activation != architecture.family.default_activation(architecture):
         unstated.append(f"activation ({architecture.activation})")

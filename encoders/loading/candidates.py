@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from ...configs.known_models import model_name, recognise
@@ -9,7 +10,7 @@ from ...configs.recipes import targets_for
 from ...errors import TriptychError, first_few, quoted
 from ...weights.bundle import Bundle, open_bundles
 from ...weights.quant.absent import Absent
-from ...weights.quant.detection import COMPANIONS
+from ...weights.quant.detection import is_companion
 from ...weights.weight import Weight
 from ..architecture import TRUNCATED, Architecture
 from ..checkpoint import Checkpoint
@@ -19,6 +20,7 @@ from .choosing import without_leftovers
 from .discovery import Found, discover, measure
 from .stated_settings import differences, read_stated, stock_config
 from .strangers import HOSTED_ADVICE, no_encoder
+from .unused import unused_notices
 
 
 def _with_stated_flags(measured: Architecture, bundle: Bundle, config: Config) -> Architecture:
@@ -54,9 +56,15 @@ class Candidate:
     @property
     def _stray_key(self) -> str | None:
         prefix, used = self.found.prefix, self.found.keys
-        unused = [key for key in self.bundle.tensors if key not in used and not key.endswith(COMPANIONS)]
+        unused = [key for key in self.bundle.tensors if key not in used and not is_companion(key)]
         stray = self.found.family.stray_key([key.removeprefix(prefix) for key in unused if key.startswith(prefix)])
         return None if stray is None else prefix + stray
+
+    @cached_property
+    def _on_unused(self) -> tuple[str, ...]:
+        rules, parameters = self.found.rules, self.measured.parameters
+        passed_over = {rule.key for name, rule in rules.items() if name not in parameters}  # another variant's
+        return unused_notices(self.bundle, self.found, self.found.keys - passed_over)
 
     @property
     def has_forward_pass(self) -> bool:
@@ -96,7 +104,8 @@ class Candidate:
         for name, rule in self.found.rules.items():
             if rule.order and name in weights:
                 weights[name] = weights[name].rearranged(order=rule.order(architecture, weights[name].shape[0]))
-        return Checkpoint(self.bundle, self.found.prefix, architecture, weights, own_folder, reading=self.reading)
+        checkpoint = Checkpoint(self.bundle, self.found.prefix, architecture, weights, own_folder, reading=self.reading)
+        return replace(checkpoint, on_unused=self._on_unused)
 
     def _as_stated(self, config: Config, own_folder: bool) -> Checkpoint:
         """As transformers reads it: fewer stated blocks than the file has leave the last ones out."""

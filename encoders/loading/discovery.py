@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +12,8 @@ from ...weights.weight import Weight
 from ..architecture import Architecture
 from ..models.families import FAMILIES
 from ..models.family import Family
-from ..models.layouts import Layout, Rule
+from ..models.layouts import Layout, Rule, outwards
+from .tied import tied_tables
 
 _OTHER_TOWER = re.compile(r"vision|visual|image_|audio|decoder|diffusion_model|first_stage_model")
 _LAYOUTS = [(family, layout) for family in FAMILIES.values() for layout in family.layouts]
@@ -45,7 +47,7 @@ def _weight(rule: Rule, bundle: Bundle, prefix: str) -> Weight:
     return weight
 
 
-def _collect(family: Family, layout: Layout, prefix: str, bundle: Bundle) -> Found:
+def _collect(family: Family, layout: Layout, prefix: str, bundle: Bundle, tied: Mapping[str, str]) -> Found:
     tensors = bundle.tensors
     blocks = defaultdict(list)  # the numbers that the file has for each key with {n} in place of its first one
     for key in tensors:
@@ -62,8 +64,10 @@ def _collect(family: Family, layout: Layout, prefix: str, bundle: Bundle) -> Fou
         if rule.under is not None and not re.fullmatch(rule.under, prefix):
             continue
         for n in blocks[rule.key] if "{n}" in rule.key else [0]:
-            name, key = rule.name.format(n=n), prefix + rule.key.format(n=n)
-            if key in tensors and name not in found.weights and (key not in taken or rule.third is not None):
+            name, places = rule.name.format(n=n), outwards(prefix) if rule.outer else [prefix]
+            keys = (place + rule.key.format(n=n) for place in places)
+            key = next((tied.get(key, key) for key in keys if key in tensors or key in tied), "")
+            if key and name not in found.weights and (key not in taken or rule.third is not None):
                 found.rules[name] = replace(rule, name=name, key=key)
                 found.weights[name] = _weight(found.rules[name], bundle, prefix)
                 found.depth = max(found.depth, n + 1)
@@ -75,6 +79,7 @@ def discover(bundle: Bundle) -> list[Found]:
     # Other programs' quantisations hide the weights that show a layout. Such an encoder is found, and then refused.
     tensors = dict.fromkeys(map(foreign.weight_key, bundle.tensors))
     gguf_name = bundle.metadata.get("general.architecture")
+    tied = tied_tables(bundle)
     encoders: list[Found] = []
     claimed: set[str] = set()
     for family, layout in _LAYOUTS:
@@ -83,7 +88,7 @@ def discover(bundle: Bundle) -> list[Found]:
         for key in [key for key in tensors if key.endswith(layout.marks)]:
             prefix = key.removesuffix(next(mark for mark in layout.marks if key.endswith(mark)))
             if key not in claimed and prefix[-1:] in ("", ".") and not _OTHER_TOWER.search(prefix):
-                found = _collect(family, layout, prefix, bundle)
+                found = _collect(family, layout, prefix, bundle, tied)
                 # A vision tower saved alone has a text model's block names.
                 if not any(prefix + name in tensors for name in ("embeddings.patch_embedding.weight", "conv1.weight")):
                     encoders.append(found)

@@ -7,12 +7,9 @@ from pathlib import Path
 from ...configs.recipes import targets_for
 from ...errors import TriptychError, first_few, readable_size
 from ...weights.bundle import Bundle, open_bundles
-from ...weights.quant.detection import COMPANIONS
-from ..checkpoint import EMBEDDED_CONFIG
 from .candidates import Candidate, candidates
 from .strangers import no_encoder
-
-_SIDE_DATA = (*COMPANIONS, "scaled_fp8", "spiece_model", "tokenizer_json", "rope_freqs.weight", EMBEDDED_CONFIG)
+from .unused import is_side_data
 
 
 def _encoder(candidate: Candidate) -> Iterator[tuple[str, bool]]:
@@ -46,7 +43,7 @@ def _bundle(bundle: Bundle) -> Iterator[tuple[str, bool]]:
     for candidate in held:
         yield from _encoder(candidate)
     used = {key for candidate in held for key in candidate.found.keys}
-    unused = [key for key in bundle.tensors if key not in used and not key.endswith(_SIDE_DATA)]
+    unused = [key for key in bundle.tensors if key not in used and not is_side_data(key)]
     yield f"Unused: {first_few(unused, 5) or 'none'}", True
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ...configs.known_models import model_name
+from ...configs.known_models import model_name, recognise
 from ...errors import TriptychError
 from ...tokenizers import formats
 from ...tokenizers.vocabulary import Vocabulary
@@ -12,6 +12,7 @@ from ...walking import file_times
 from ...weights import hub
 from ...weights.sources import ENCODER_FOLDER, whole_name
 from ..checkpoint import Checkpoint
+from ..models.layouts import outwards
 
 _SPARE_ROWS = 1024  # embedding tables are rounded up by less than this
 
@@ -31,9 +32,8 @@ def _named(source: str | os.PathLike[str], checkpoint: Checkpoint) -> Vocabulary
 
 def _embedded(checkpoint: Checkpoint) -> Vocabulary | None:
     bundle = checkpoint.bundle
-    stems = checkpoint.prefix.split(".")
     name = checkpoint.architecture.family.vocabulary_tensor
-    for key in (*(".".join([*stems[:count], name]) for count in reversed(range(len(stems)))), "tokenizer_json"):
+    for key in (*(place + name for place in outwards(checkpoint.prefix)), "tokenizer_json"):
         if (data := bundle.embedded(key)) is not None:
             return formats.from_bytes(data, bundle.label)
     return formats.from_gguf(bundle.metadata, bundle.label)
@@ -56,13 +56,19 @@ def _nearby(checkpoint: Checkpoint, host_folders: Sequence[Path]) -> Iterator[tu
         yield from ((file, False) for file in _in_folder(other, checkpoint))
 
 
+def _usual_rows(checkpoint: Checkpoint) -> int:
+    """Return how many rows the token table had before any were trimmed off or added."""
+    return (recognise(checkpoint.architecture) or checkpoint.architecture).vocab
+
+
 def _found(checkpoint: Checkpoint, host_folders: Sequence[Path]) -> Vocabulary | None:
     architecture = checkpoint.architecture
     if vocabulary := architecture.family.fixed_vocabulary(architecture) or _embedded(checkpoint):
         return vocabulary
     for path, sure in _nearby(checkpoint, host_folders):
         vocabulary = formats.from_file(path)
-        if sure or 0 <= architecture.vocab - vocabulary.size < _SPARE_ROWS:
+        spare = (rows - vocabulary.size for rows in (architecture.vocab, _usual_rows(checkpoint)))
+        if sure or any(0 <= rows < _SPARE_ROWS for rows in spare):
             return vocabulary
     return architecture.family.usual_vocabulary(architecture)
 
@@ -82,7 +88,7 @@ def find_vocabulary(
             f"Save the model's {file}{maker} as {beside}."
         )
     vocabulary = family.adapt_vocabulary(architecture, vocabulary)
-    if vocabulary.size > architecture.vocab:
+    if vocabulary.size > max(architecture.vocab, _usual_rows(checkpoint)):
         raise TriptychError(
             f"The vocabulary for {bundle.label} has {vocabulary.size} tokens, but the model has only "
             f"{architecture.vocab}. Use the model's own vocabulary."

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from ...configs.known_models import recognise
 from ...errors import TriptychError, quoted
 from ..architecture import Architecture
 from .family import Config
@@ -35,7 +36,8 @@ def text_config(config: Config) -> Config:
 def describes(config: Config, architecture: Architecture) -> bool:
     """Whether a config.json is about this model. In a shared folder it may be another's."""
     width, vocab = first_of(config, "hidden_size", "d_model"), config.get("vocab_size")
-    return width == architecture.width and vocab in (None, architecture.vocab)
+    known = recognise(architecture)  # whoever resizes a table often leaves the config as it was
+    return width == architecture.width and vocab in (None, architecture.vocab, known and known.vocab)
 
 
 def stated_depth(config: Config) -> int:

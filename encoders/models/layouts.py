@@ -20,6 +20,7 @@ class Rule:
     tail: tuple[int, str] | None = None  # from this row on, the rows of this key, where the file has it
     unless: str | None = None  # a key that tells a variant to which the rule does not apply
     under: str | None = None  # a pattern for the only prefixes under which it applies
+    outer: bool = False  # whether the key may also lie outside the prefix, in a module around the encoder
     doubt: tuple[str, str] | None = None  # for which files it holds, and for which the transposed does
 
 
@@ -30,6 +31,12 @@ class Layout:
     rules: tuple[Rule, ...]  # of several for one parameter, the first whose key exists; writers take the first
     gguf: tuple[str, ...] = ()  # values of general.architecture
     wins_under: str | None = None  # under prefixes that start so, ComfyUI prefers it to another layout in the file
+
+
+def outwards(prefix: str) -> list[str]:
+    """Return the prefix and those of the modules around it: "a.b.", "a." and ""."""
+    stems = prefix.split(".")[:-1]
+    return ["".join(f"{stem}." for stem in stems[:count]) for count in range(len(stems), -1, -1)]
 
 
 def interleaved_halves(rows: int, head_size: int) -> list[int]:

@@ -1,4 +1,7 @@
-"""The encoder of T5 v1.0 and v1.1, mT5 and UMT5 (Raffel et al. 2020): RMS norms and a relative position bias."""
+"""The encoder of T5 v1.0 and v1.1, mT5 and UMT5 (Raffel et al. 2020): RMS norms and a relative position bias.
+
+DistillT5 (Wang et al. 2025) is a small T5 that stands in for T5-XXL, by a projection of its output to that width.
+"""
 
 import math
 from dataclasses import replace
@@ -17,6 +20,7 @@ from .layouts import Layout, Rule, flax_names, renamed, same_names
 _BLOCK = "encoder.block.{n}.layer."
 _BIAS = _BLOCK + "0.SelfAttention.relative_attention_bias.weight"
 _T5_PIECES = 32000
+_WIDEN, _MIX = "final_projection.0", "final_projection.3"  # a ReLU and a dropout lie between them
 
 PARAMETERS = (
     Parameter("shared.weight", "table", ("vocab", "width")),
@@ -33,7 +37,10 @@ PARAMETERS = (
     *linear(_BLOCK + "1.DenseReluDense.wi_1", "ffn", "width", when="gated"),
     *linear(_BLOCK + "1.DenseReluDense.wo", "width", "ffn"),
     Parameter("encoder.final_layer_norm.weight", "rms", ("width",)),
+    *linear(_WIDEN, "output", "width", when="final_projection"),
+    *linear(_MIX, "output", "output", when="final_projection"),
 )
+_PROJECTION = tuple(Rule(f"{stem}.weight", f"{stem}.weight", outer=True) for stem in (_WIDEN, _MIX))
 
 # A block's modules: our name, that in Wan's own release, and GGUF's.
 _MODULES = (
@@ -56,12 +63,14 @@ _GGUF = (
     *renamed("", "", {"shared": "token_embd", "encoder.final_layer_norm": "enc.output_norm"}),
     *renamed(_BLOCK, "enc.blk.{n}.", {"1.DenseReluDense.wi": "ffn_up"}, unless="enc.blk.0.ffn_gate.weight"),
     *renamed(_BLOCK, "enc.blk.{n}.", {ours: gguf for ours, _, gguf in _MODULES}),
+    *_PROJECTION,
 )
 _MARKS = ("encoder.block.0.layer.0.SelfAttention.k.weight", "encoder.block.0.layer.1.DenseReluDense.wo.weight")
-_TIED = Rule("shared.weight", "encoder.embed_tokens.weight")
+_NO_PREFIX = (Rule("shared.weight", "embed_tokens.weight"), *same_names(PARAMETERS, "encoder."))
 LAYOUTS = (
     Layout("Flax", ("encoder.block.0.layer.0.SelfAttention.k.kernel",), flax_names(PARAMETERS)),
-    Layout("Hugging Face", _MARKS, (*same_names(PARAMETERS), _TIED)),
+    Layout("Hugging Face", _MARKS, (*_PROJECTION, *same_names(PARAMETERS))),
+    Layout("Hugging Face, no prefix", tuple(mark.removeprefix("encoder.") for mark in _MARKS), _NO_PREFIX),
     Layout("Wan", ("blocks.0.pos_embedding.embedding.weight", "blocks.0.ffn.gate.0.weight"), _WAN),
     Layout("GGUF", ("token_embd.weight", "enc.blk.0.attn_k.weight"), _GGUF, ("t5encoder", "t5")),
 )
@@ -74,6 +83,13 @@ class T5Model(Model):
         x = super().embed()
         # As in ComfyUI: a cast to fp8 turns the largest embedding values into NaN.
         return x.nan_to_num_() if self.weights.in_fp8(self.architecture.embeddings) else x
+
+    def norm(self, x: torch.Tensor, stem: str) -> torch.Tensor:
+        """A projection goes with the final norm, so that any layer which gets that norm has the output's width."""
+        x = super().norm(x, stem)
+        if stem == self.final_norm and self.architecture.output:
+            return self.linear(self.linear(x, _WIDEN).relu(), _MIX)
+        return x
 
     @cached_property
     def buckets(self) -> torch.Tensor:
@@ -150,6 +166,7 @@ class T5Family(Family):
         projection = architecture.activation
         if "gated" in architecture.flags:
             projection = "gated-" + projection.removesuffix("_new")
+        widths = {"project_in_dim": architecture.width, "project_out_dim": architecture.output}
         return {
             "model_type": architecture.kind,
             "vocab_size": architecture.vocab,
@@ -163,6 +180,7 @@ class T5Family(Family):
             "layer_norm_epsilon": architecture.eps,
             "relative_attention_num_buckets": architecture.buckets,
             "relative_attention_max_distance": architecture.max_distance,
+            **(widths if architecture.output else {}),
         }
 
     def fixed_vocabulary(self, architecture: Architecture) -> Vocabulary | None:

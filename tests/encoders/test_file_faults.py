@@ -174,8 +174,9 @@ def test_unknown_quantisations_are_named(tiny, tmp_path):
     state, stem = tiny.state("t5"), WO.removesuffix(".weight")
     fp8 = {WO: state[WO].to(torch.float8_e4m3fn)}
     refused("I8", saved(tmp_path, state | {WO: state[WO].to(torch.int8)}))
-    refused("block-scaled", saved(tmp_path, state | fp8 | {f"{stem}.weight_scale_inv": torch.ones(2, 4)}))
-    refused(r"scales of shape \[2, 4\]", saved(tmp_path, state | fp8 | {f"{stem}.weight_scale": torch.ones(2, 4)}))
+    for name in ("weight_scale", "weight_scale_inv"):  # no size of block cuts 256 rows into three
+        refused(r"scales of shape \[3, 4\]", saved(tmp_path, state | fp8 | {f"{stem}.{name}": torch.ones(3, 4)}))
+    refused("F32 with F32 scales", saved(tmp_path, state | {f"{stem}.weight_scale_inv": torch.ones(2, 4)}))
 
 
 def test_decoders_that_only_look_like_llama(tiny, tmp_path):

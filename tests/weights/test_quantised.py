@@ -182,8 +182,6 @@ OTHERS = [
     ("AWQ", ["qweight", "scaled_zeros", "scales"]),  # Nunchaku's T5
     ("quanto", ["weight._data", "weight._scale", "input_scale", "output_scale"]),
     ("quanto", ["weight._data._data", "weight._scale", "weight._shift"]),
-    ("bitsandbytes 4-bit", ["weight", "weight.absmax", "weight.quant_state.bitsandbytes__nf4"]),
-    ("bitsandbytes int8", ["weight", "SCB", "weight_format"]),
     ("compressed-tensors", ["weight_packed", "weight_scale", "weight_shape"]),
     ("HQQ", ["W_q", "scale", "zero"]),
     ("SDNQ", ["weight", "scale", "zero_point"]),

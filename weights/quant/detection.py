@@ -6,6 +6,8 @@ import torch
 
 from ...errors import TriptychError, quoted
 from . import foreign
+from .bitsandbytes import Bnb4bit, BnbInt8
+from .block_fp8 import BlockFp8
 from .format import Format, Layer, RowScale, Scratch, Tile, refusal
 from .ggml import Ggml
 from .int8 import Int8
@@ -17,13 +19,30 @@ from .w4a4 import W4a4
 from .w4a8 import W4a8, W6a8
 
 # The first that detects itself counts.
-FORMATS: tuple[type[Format], ...] = (Nvfp4, Mxfp8, Int8, W4a4, W4a8, W6a8, ScaledFp8, Ggml, Plain)
+FORMATS: tuple[type[Format], ...] = (
+    Nvfp4,
+    Mxfp8,
+    Int8,
+    W4a4,
+    W4a8,
+    W6a8,
+    Bnb4bit,
+    BnbInt8,
+    BlockFp8,
+    ScaledFp8,
+    Ggml,
+    Plain,
+)
 
 # These scale activations for products or caches of few bits. Ours are floats, as are those of ComfyUI's text encoders.
-_ACTIVATION_SCALES = ("scale_input", "input_scale", "input_scale_ub", "output_scale", "k_scale", "v_scale")
-_HARMLESS = ("comfy_quant", *_ACTIVATION_SCALES)
-# The ends of the keys that belong to a weight's format.
-COMPANIONS = (*_HARMLESS, *dict.fromkeys(name for kind in FORMATS for name in kind.companions))
+_ACTIVATION_SCALES = ("scale_input", "input_scale", "input_scale_ub", "activation_scale", "output_scale")
+_HARMLESS = ("comfy_quant", *_ACTIVATION_SCALES, "k_scale", "v_scale")
+_COMPANIONS = tuple({f".{name}" for kind in FORMATS for name in (*_HARMLESS, *kind.companions)})
+
+
+def is_companion(key: str) -> bool:
+    """Return whether this tensor belongs to a weight's format, as its scale does."""
+    return key.endswith(_COMPANIONS)
 
 
 @dataclass(frozen=True)

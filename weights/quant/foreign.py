@@ -7,7 +7,6 @@ from collections.abc import Iterable
 _INSTEAD = {
     "AWQ or GPTQ": r"qweight|qzeros",
     "optimum-quanto": r"weight\._(data|scale|shift)(\._data)?",
-    "bitsandbytes 4-bit": r"weight\.(absmax|quant_map|quant_state\.\w+)",
     "compressed-tensors": r"weight_packed",
     "HQQ": r"W_q",
     "torchao": r"_weight_qdata|weight:qdata",
@@ -17,11 +16,8 @@ _INSTEAD = {
 }
 # Beside a weight, by the rest of a key. They count only where no format of ours understands them.
 _BESIDE = {
-    "weight_scale_inv": "block-scaled fp8",
     "weight_scale_2": "ModelOpt's nvfp4, with no note for ComfyUI",
     "weight_zero_point": "integer weights with zero points",
-    "SCB": "bitsandbytes int8",
-    "weight.absmax": "bitsandbytes 4-bit",
     "biases": "MLX",
     "svd_up": "SDNQ",
     "zero_point": "SDNQ",

@@ -1,7 +1,7 @@
 """What every storage format offers: it detects itself, gives its logical shape, and reads and decodes tiles."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, ClassVar
@@ -68,6 +68,7 @@ class Layer:
     stored: TensorRef
     beside: Mapping[str, TensorRef]  # the other tensors under the stem, by the rest of their keys
     note: Mapping[str, Any]  # ComfyUI's description of the layer's quantisation, or nothing
+    bytes_of: Callable[[TensorRef], bytes | None] = lambda stored: None  # reads a small tensor that holds settings
 
     def setting(self, name: str, default: Any = None) -> Any:
         """One of the note's settings, which some tools put under `params`."""
@@ -125,6 +126,7 @@ class Format(ABC):
     stored: TensorRef
     companions: ClassVar[tuple[str, ...]] = ()  # the tensors beside the weight that the format understands
     reads_whole: ClassVar[bool] = False  # reading a few rows costs as much as reading all
+    stock_reads: ClassVar[bool] = True  # false where ComfyUI would fail on a file, or leave its scales out
     rounds_lookups: ClassVar[bool] = False  # ComfyUI rounds the decoded rows of such a table to the model's dtype
 
     @classmethod

@@ -7,28 +7,28 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ....configs.known_models import KNOWN
 from ....configs.recipes import RECIPES
 from ....encoders.gguf.decoder_names import architecture_of
 from ....encoders.gguf.mmproj import is_tower
 from ....encoders.loading.candidates import Candidate, candidates, refuse_rivals
 from ....encoders.loading.strangers import no_encoder
+from ....encoders.loading.tied import tied_tables
+from ....encoders.loading.unused import HOMES_IN_CHECKPOINTS, VOCABULARIES, is_side_data
 from ....encoders.loading.vocabularies import find_vocabulary
+from ....encoders.models.layouts import outwards
 from ....errors import TriptychError
 from ....weights.bundle import Bundle, open_bundles
 from ....weights.quant.absent import Absent
 from ....weights.quant.derived import Derived
-from ....weights.quant.detection import COMPANIONS
 from ....weights.weight import Weight
 from . import stock_names, vocabulary_beside
-from .encoder_file import EncoderFile, stocks_model
+from .encoder_file import T5_PROJECTION, T5_XXL_MARK, EncoderFile, stocks_model
 from .from_gguf import gguf_file
 
-VOCABULARIES = ("spiece_model", "tekken_model", "tokenizer_json")
 _IN_CHECKPOINT = re.compile(r"text_encoders\.(?P<slot>\w+)\.transformer\.")
 LTX_PROJECTION = "text_embedding_projection."
-_HOMES_IN_CHECKPOINTS = ("cond_stage_model.", "conditioner.", "text_encoders.", "text_encoder.")
 _MULTILINGUAL = 250_000  # rows of a T5's embedding table
-_NOT_WEIGHTS = (*COMPANIONS, *VOCABULARIES, "scaled_fp8")
 _FOLDED_KERNEL = "visual.patch_embed.proj.weight"  # GGUF has at most four dimensions, so its first two are joined
 _COLOURS = 3
 _SECOND_TABLE = (
@@ -41,10 +41,11 @@ class _Renamed(Mapping[str, Weight]):
     """Stock's names for a file's keys. A weight's format is detected when it is asked for: checkpoints are large."""
 
     def __init__(self, bundle: Bundle, kind: str, prefix: str = "") -> None:
-        keys = [key for key in bundle.tensors if key.startswith(prefix) and key.rpartition(".")[2] not in _NOT_WEIGHTS]
-        starts = stock_names.renaming({key.removeprefix(prefix) for key in keys}, kind, bundle.label)
+        held = {key: key for key in bundle.tensors if not is_side_data(key)} | tied_tables(bundle)
+        keys = {name.removeprefix(prefix): key for name, key in held.items() if name.startswith(prefix)}
+        starts = stock_names.renaming(keys, kind, bundle.label)
         self._bundle = bundle
-        self._keys = {stock_names.stocks_name(key.removeprefix(prefix), starts): key for key in keys}
+        self._keys = {stock_names.stocks_name(name, starts): key for name, key in keys.items()}
         self.is_renamed = any(prefix + name != key for name, key in self._keys.items())
         # Old versions of CLIPSave wrote the projection transposed, and with no `.weight`.
         self._bare_projection = "text_projection" in self._keys
@@ -75,16 +76,28 @@ def _vocabulary_for(candidate: Candidate) -> dict[str, bytes]:
     return dict([find_vocabulary(candidate.open(), None, ()).serialised()])
 
 
+def _distilled_t5(bundle: Bundle) -> Candidate | None:
+    """Find a small T5 that stands in for T5-XXL. Stock would take it for T5-Base, and drop its projection."""
+    if not any(key.endswith(T5_PROJECTION) for key in bundle.tensors):
+        return None
+    return next((one for one in candidates(bundle) if _is_distilled(one)), None)
+
+
+def _is_distilled(candidate: Candidate) -> bool:
+    return bool(candidate.measured.output) and KNOWN["T5-XXL"].admits(candidate.measured)
+
+
 def _under(bundle: Bundle, prefix: str, label: str, kind: str) -> EncoderFile:
     """Present the tensors under this prefix as one encoder's file, and note whether stock can read it as it is."""
     bundle.refuse_foreign_formats(prefix)
-    renamed, stems = _Renamed(bundle, kind, prefix), prefix.split(".")
-    places = ["".join(f"{stem}." for stem in stems[:count]) for count in range(len(stems))]
+    if (distilled := _distilled_t5(bundle)) and distilled.found.prefix in (prefix, f"{prefix}encoder."):
+        return replace(_by_key_map(distilled, label), part=None)
+    renamed, places = _Renamed(bundle, kind, prefix), outwards(prefix)[::-1]
     is_blind = stock_names.is_qwen3vl_without_tower(bundle, prefix, kind)
     weights = ChainMap(stock_names.qwen3vl_marks(renamed), renamed) if is_blind else renamed  # type: ignore[arg-type]
     wanted = vocabulary_beside.wanted_by(stocks_model(weights) or "")
     has_vocabulary = any(place + name in bundle.tensors for place in places for name in VOCABULARIES)
-    t5_table = bundle.tensors.get(prefix + "shared.weight")
+    t5_table = weights.get("shared.weight")
 
     def vocabularies() -> dict[str, bytes]:
         found = {name: data for place in places for name in VOCABULARIES if (data := bundle.embedded(place + name))}
@@ -100,6 +113,7 @@ def _under(bundle: Bundle, prefix: str, label: str, kind: str) -> EncoderFile:
     is_one_file = len(bundle.containers) == 1 and bundle.container_format == "safetensors" and not prefix
     is_as_stock_wants = not renamed.is_renamed and not is_blind and (has_vocabulary or not needs_vocabulary)
     by_stock = is_one_file and is_as_stock_wants and bundle.path.suffix.lower() in (".safetensors", ".sft")
+    by_stock = by_stock and bundle.stock_reads()
     notes = bundle.notes() if by_stock else {}
     return EncoderFile(label, (bundle,), weights, vocabularies, is_stocks=by_stock, notes=notes)
 
@@ -115,8 +129,12 @@ def _by_key_map(candidate: Candidate, label: str) -> EncoderFile:
     checkpoint = checkpoint.for_stock or checkpoint
     weights = {name: weight for name, weight in checkpoint.weights.items() if not isinstance(weight.format, Absent)}
     remarks = (f"{label} {_SECOND_TABLE}",) if any(weight.tail for weight in weights.values()) else ()
-    vocabularies = partial(_vocabulary_for, candidate)
-    return EncoderFile(label, (candidate.bundle,), weights, vocabularies, candidate.measured.part, remarks=remarks)
+    vocabularies, part = partial(_vocabulary_for, candidate), candidate.measured.part
+    file = EncoderFile(label, (candidate.bundle,), weights, vocabularies, part, remarks=remarks + checkpoint.on_unused)
+    if not _is_distilled(candidate):
+        return file
+    marked = {T5_XXL_MARK: stock_names.stand_in(weights["encoder.final_layer_norm.weight"], 1), **weights}
+    return replace(file, weights=marked, distilled_t5=checkpoint.architecture)
 
 
 def _part_of_slot(slot: str) -> str:
@@ -176,7 +194,7 @@ def open_files(paths: Sequence[Path], kind: str) -> list[EncoderFile]:
 def open_checkpoint(path: Path) -> EncoderFile | None:
     """Open a whole checkpoint, in which stock finds the encoders itself. Return None if it has none."""
     (bundle,) = open_bundles(path)
-    if not any(key.startswith(_HOMES_IN_CHECKPOINTS) for key in bundle.tensors):
+    if not any(key.startswith(HOMES_IN_CHECKPOINTS) for key in bundle.tensors):
         return None
     if any(stored.loaded is not None for stored in bundle.tensors.values()):
         raise TriptychError(f"{bundle.label} is in an old format, which cannot be read a part at a time")
@@ -184,8 +202,15 @@ def open_checkpoint(path: Path) -> EncoderFile | None:
     def vocabularies() -> dict[str, bytes]:
         return {key: data for key in bundle.tensors if key.endswith(VOCABULARIES) and (data := bundle.embedded(key))}
 
-    weights = _Renamed(bundle, "")
-    return EncoderFile(bundle.label, (bundle,), weights, vocabularies, is_stocks=True, notes=bundle.notes())
+    weights, distilled = _Renamed(bundle, ""), _distilled_t5(bundle)
+    file = EncoderFile(bundle.label, (bundle,), weights, vocabularies, is_stocks=True, notes=bundle.notes())
+    if distilled is not None:
+        file = replace(file, distilled_t5=distilled.open().architecture)
+    if not tied_tables(bundle) and bundle.stock_reads(HOMES_IN_CHECKPOINTS):
+        return file
+    # Stock can then hold the encoders only if we read the file for it, and the diffusion model need not be read.
+    unneeded = {one for key, one in bundle.tensors.items() if ".diffusion_model." in key and len(one.shape) > 1}
+    return replace(file, is_stocks=False, unneeded=unneeded)
 
 
 def not_an_encoder(file: EncoderFile) -> TriptychError:

@@ -70,6 +70,11 @@ def stocks_name(key: str, starts: Mapping[str, str]) -> str:
     return key if start is None else starts[start] + key.removeprefix(start)
 
 
+def stand_in(like: Weight, *shape: int) -> Weight:
+    """Return a tensor of NaN, for a key by which stock tells models apart and whose values it never uses."""
+    return Weight(Derived.of([like.format], shape, lambda _: torch.full(shape, torch.nan)))
+
+
 def qwen3vl_marks(weights: Mapping[str, Weight]) -> dict[str, Weight]:
     """Return stand-ins for the two tensors of a tower by whose shapes stock tells Qwen3-VL from Qwen3."""
     try:
@@ -80,13 +85,9 @@ def qwen3vl_marks(weights: Mapping[str, Weight]) -> dict[str, Weight]:
     norm, is_32b = weights[f"{root}layers.0.input_layernorm.weight"], f"{root}{_LAST_OF_32B}" in weights
     size = "32b" if is_32b else "4b" if norm.row_length == _QWEN3VL_4B_WIDTH else "8b"
     merged, tower = 4 * QWEN3VL_VISION[f"qwen3vl_{size}"]["hidden_size"], "visual." if is_32b else "model.visual."
-
-    def unknown(*shape: int) -> Weight:
-        return Weight(Derived.of([norm.format], shape, lambda _: torch.full(shape, torch.nan)))
-
     return {
-        f"{tower}deepstack_merger_list.0.norm.weight": unknown(merged),
-        f"{tower}merger.linear_fc2.weight": unknown(norm.row_length, merged),
+        f"{tower}deepstack_merger_list.0.norm.weight": stand_in(norm, merged),
+        f"{tower}merger.linear_fc2.weight": stand_in(norm, norm.row_length, merged),
     }
 
 
