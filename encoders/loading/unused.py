@@ -43,7 +43,7 @@ def notices_on(label: str, unused: Iterable[str]) -> tuple[str, ...]:
 
 def unused_notices(bundle: Bundle, found: Found, used: set[str]) -> tuple[str, ...]:
     """Look through the whole of an encoder's own file, and through the encoder's part of a checkpoint."""
-    is_checkpoint = any(home in found.prefix for home in HOMES_IN_CHECKPOINTS)
+    is_checkpoint = any(home in found.prefix for home in (*HOMES_IN_CHECKPOINTS, "text_encoder_"))
     unused = [key for key in bundle.tensors if key not in used and (key.startswith(found.prefix) or not is_checkpoint)]
     if not notices_on(bundle.label, unused):
         return ()

@@ -41,13 +41,18 @@ def _refuse_absent_tokens(label: str, table: Any, inputs: tuple[Any, ...]) -> No
         )
 
 
+def _stops_short(module: torch.nn.Module) -> bool:
+    """Return whether this is a decoder that ends in an inner block, and so needs no later one and no final norm."""
+    return hasattr(module, "embed_tokens") and getattr(module, "norm", module) is None
+
+
 def _left_out(model: torch.nn.Module, unused: Sequence[str]) -> list[str]:
-    """Return the keys that may matter. Stock's model may stop short, and a lone tensor of a block computes nothing."""
+    """Return the unused keys that may matter. A lone tensor of a block that the model lacks computes nothing."""
     names = [name for name, _ in model.named_modules()]
     blocks = {key: found[0] for key in unused if (found := _BLOCK.match(key))}
     counts = Counter(blocks.values())
     absent = {block for block in counts if not any(f"{name}.".endswith(f".{block}") for name in names)}
-    if any(key.endswith("model.norm.weight") for key in unused):  # it reads an inner block, so it needs no later one
+    if any(map(_stops_short, model.modules())):
         return [key for key in unused if blocks.get(key) not in absent and not key.endswith("model.norm.weight")]
     return [key for key in unused if blocks.get(key) not in absent or counts[blocks[key]] > 1]
 
