@@ -220,7 +220,7 @@ class Pipeline:
         if self.stand_in == "stock" and self.recipe.optional and not slot.limit:
             return None
         bound = self.encoders.get(slot.key)
-        width = bound.encoder.architecture.width if bound else slot.width
+        width = bound.encoder.architecture.output_width if bound else slot.width
         if slot.chunks and slot.chunk:
             return zero_output(slot, width, slot.chunks * slot.chunk)
         # Beside another CLIP, the zeros must be as long as its rows.

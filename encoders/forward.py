@@ -20,13 +20,18 @@ class BlockHook(Protocol):
     def apply(self, n: int, x: torch.Tensor, batch: Batch) -> torch.Tensor: ...
 
 
+def _widened(state: torch.Tensor, width: int) -> torch.Tensor:
+    """Add columns of zeros, where the output is wider than the blocks, as DistillT5's is."""
+    return state if state.shape[-1] == width else torch.nn.functional.pad(state, (0, width - state.shape[-1]))
+
+
 def _hidden(model: Model, states: list[torch.Tensor]) -> torch.Tensor:
     spec = model.spec
     if spec.norm:
         states[-1] = model.norm(states[-1], model.final_norm)
         model.weights.watch("its final norm", states[-1].sum())
     if spec.every:
-        return torch.stack([state.cpu() for state in states])
+        return torch.stack([_widened(state.cpu(), states[-1].shape[-1]) for state in states])
     return torch.cat(states, -1) if spec.joined else states[0]
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import comfy.model_management as management
 import comfy.sd
+import comfy.text_encoders.t5
 import comfy.utils
 import torch
 
@@ -89,6 +90,29 @@ def watching_loads() -> Iterator[list[tuple[dict[str, Any], list[str]]]]:
 
     with replaced(comfy.sd.CLIP, "load_sd", watched):
         yield loads
+
+
+@contextmanager
+def building_as_t5_xxl(model_class: Callable[..., Any], is_meant: Callable[[Any], bool]) -> Iterator[None]:
+    """Make stock take such a state dict for T5-XXL, and build this class for it. It has no option for that."""
+    detect = comfy.sd.detect_te_model
+
+    def detect_te_model(tensors: Any) -> Any:
+        return comfy.sd.TEModel.T5_XXL if is_meant(tensors) else detect(tensors)
+
+    with replaced(comfy.sd, "detect_te_model", detect_te_model), replaced(comfy.text_encoders.t5, "T5", model_class):
+        yield
+
+
+def around_loading(ours: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Call `ours(model, tensors, load)` where a stock CLIP loads a state dict. Its loaders offer no such hook."""
+    if (load_sd := getattr(comfy.sd.CLIP, "load_sd", None)) is None:
+        return nullcontext()
+
+    def load_with_ours(clip: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        return ours(clip.cond_stage_model, tensors, lambda: load_sd(clip, tensors, *args, **kwargs))
+
+    return replaced(comfy.sd.CLIP, "load_sd", load_with_ours)
 
 
 def adding_fingerprints(fingerprint: Callable[[Any, str], str | None]) -> AbstractContextManager[None]:

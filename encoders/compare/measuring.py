@@ -67,7 +67,7 @@ def _label(encoder: Encoder) -> str:
 
 def _check_comparable(reference: Encoder, other: Encoder) -> None:
     first, second = reference.architecture, other.architecture
-    if first.family is not second.family or first.width != second.width:
+    if first.family is not second.family or (first.width, first.output) != (second.width, second.output):
         raise TriptychError(
             f"{reference.checkpoint.bundle.label} is a {reference.name} and {other.checkpoint.bundle.label} is a "
             f"{other.name}, whose numbers do not mean the same. Compare two versions of one model."

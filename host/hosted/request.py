@@ -16,6 +16,7 @@ from ...walking import real_path
 from ...weights.identity import Stamp
 from ..clip.protocols import Clip
 from ..compat import supplying_files
+from .files.adapting import adapted_to
 from .files.encoder_file import EncoderFile
 
 _SIDE_FILES = (".model", ".json")
@@ -80,4 +81,5 @@ class LoadRequest:
     def load(self, options: Mapping[str, Any], **more: Any) -> Clip:
         """Call stock's loader, with these further model options and arguments."""
         more["model_options"] = {**self.arguments.get("model_options", {}), **options}
-        return self.load_clip([file.path for file in self.files], **{**self.arguments, **more})
+        with adapted_to(self.files, self.label):
+            return self.load_clip([file.path for file in self.files], **{**self.arguments, **more})
