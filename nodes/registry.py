@@ -7,6 +7,7 @@ from ..notices import guarded
 from .compare import TriptychCompare
 from .hosted import TriptychLoadCLIP
 from .loaders import TriptychLoadClipG, TriptychLoadClipL, TriptychLoadEncoder, TriptychLoadT5XXL, TriptychSaveEncoder
+from .prompt_weights import TriptychPromptWeights
 from .prompts import TriptychEncode, TriptychInspect
 from .sliders import TriptychApplySlider, TriptychMakeSlider
 from .targets import TriptychCombine, TriptychSD3
@@ -21,6 +22,7 @@ _NODES: tuple[Any, ...] = (
     TriptychCombine,
     TriptychEncode,
     TriptychInspect,
+    TriptychPromptWeights,
     TriptychMakeSlider,
     TriptychApplySlider,
     TriptychSaveEncoder,

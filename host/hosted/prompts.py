@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -53,6 +53,16 @@ def tokenizer_of(tokenizer: Any, key: str) -> Any:
 
 def is_t5(own: Any) -> bool:
     return type(getattr(own, "tokenizer", None)).__name__.startswith("T5Tokenizer") and len(own.inv_vocab) == 32100
+
+
+def in_comfy_syntax(segments: Iterable[Segment]) -> str:
+    """Return the text that stock's tokenizer reads as these segments."""
+
+    def written(segment: Segment) -> str:
+        text = segment.text.replace("(", "\\(").replace(")", "\\)")
+        return text if segment.weight == 1 else f"({text}:{segment.weight!r})"
+
+    return "".join(map(written, segments))
 
 
 def check_syntax(tokenizer: Any, text: str) -> None:
