@@ -11,6 +11,7 @@ from .families import Family, unexpected
 from .tokenizer import pairs_of
 
 KEY = "triptych_prompt_weights"
+MAX_WEIGHT = 100
 _ROUNDING = 0.02  # how far apart two rows of length 1 may lie and still be the same row
 
 
@@ -42,6 +43,11 @@ def _row_weights(family: Family, chunks: Any, rows: int) -> torch.Tensor:
     pairs = pairs_of(chunks)
     ids = [pair[0] if isinstance(pair[0], int) else None for pair in pairs]
     ours = {index: pair[1] for index, pair in enumerate(pairs) if family.takes(pair[1])}
+    if abs(largest := max(ours.values(), key=abs)) > MAX_WEIGHT:
+        raise PromptError(
+            f"The prompt has a weight of {largest:g}, and the limit is {MAX_WEIGHT}. Usual weights lie between -1 and "
+            "2. To keep brackets as text, write them as \\( and \\)."
+        )
     pictures = [index for index, pair in enumerate(pairs) if isinstance(pair[0], dict)]
     count = len(pairs) - family.cropped(ids)
     if pictures and rows >= count:  # only the encoder knows how many rows they became, so the text's end is the anchor

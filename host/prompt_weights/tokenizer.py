@@ -21,7 +21,6 @@ from ...tokenizers.syntax import Segment, check_prompt, parse
 from ..hosted.prompts import chunk_lists, in_comfy_syntax, tokenizer_of
 from .families import Family
 
-MAX_WEIGHT = 100
 _CONTROLS = "triptych_controls"  # Triptych Encode passes these to the CLIP of Triptych SD3 and Triptych Combine
 _UNSPELLED = re.compile(r"[\s▁ĠĊĉč]|^<unk>$")  # white space as the vocabularies write it, and the unknown token
 
@@ -51,7 +50,7 @@ def _spelled(own: Any, chunks: Sequence[Sequence[Any]]) -> str:
     return "".join(_spellings(own, chunks))
 
 
-def _check_rows_can_be_counted(own: Any, pairs: Sequence[Any]) -> None:
+def _check_embeddings(own: Any, pairs: Sequence[Any]) -> None:
     if any(torch.is_tensor(pair[0]) and pair[0].shape[-1] != own.embedding_size for pair in pairs):
         raise PromptError("The prompt has an embedding for another model, which would shift its weights. Remove it.")
 
@@ -131,13 +130,8 @@ class WeightedTokenizer:
         ours = [index for index, segment in enumerate(segments) if family.takes(segment.weight)]
         if not ours:
             return tokens, plain
-        if huge := next((segments[index] for index in ours if abs(segments[index].weight) > MAX_WEIGHT), None):
-            raise PromptError(
-                f"{quoted(huge.text)} has a weight of {huge.weight:g}, and the limit is {MAX_WEIGHT}. Usual weights "
-                "lie between -2 and 2. To keep the brackets as text, write them as \\( and \\)."
-            )
         own = getattr(self.plain_tokenizer, key, None) or tokenizer_of(self.plain_tokenizer, key)
-        _check_rows_can_be_counted(own, pairs_of(tokens[key]))
+        _check_embeddings(own, pairs_of(tokens[key]))
         # The template may hold the prompt's words too. So two texts are tokenized that part where the weights start.
         before = in_comfy_syntax(kept[: ours[0]])
         start = len(commonprefix([_spelled(own, tokenize(before + letter)[key]) for letter in "ab"]))

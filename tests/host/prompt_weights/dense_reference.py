@@ -28,6 +28,10 @@ _TEXT_ATTENTION = {
     **dict.fromkeys(("WanModel", "VaceWanModel", "CameraWanModel"), r"(vace_)?blocks\.\d+\.cross_attn"),
 }
 _WAN_PICTURE_KEYS = 257
+_EDIT_TEMPLATE = (
+    "<|im_start|>system\nChange the color.<|im_end|>\n<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>{}"
+    "<|im_end|>\n<|im_start|>assistant\n"
+)
 
 
 @cache
@@ -59,6 +63,10 @@ def weighted(model, clip, **options):
 
 
 def encode(clip, text, media="text"):
+    if media == "image":
+        with torch.inference_mode():
+            tokens = clip.tokenize(text, images=[hosted_kinds.image(0)], llama_template=_EDIT_TEMPLATE)
+            return clip.encode_from_tokens_scheduled(tokens)
     return hosted_kinds.use(hosted_kinds.KINDS["z_image"], clip, media, text)
 
 

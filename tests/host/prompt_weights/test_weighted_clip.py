@@ -100,7 +100,8 @@ def test_embeddings(new_comfy):
 
     _, clip = weighted(*pair_of("z_image"))
     with mock.patch.object(comfy.sd1_clip, "load_embed", return_value=randn(2, 2560)):
-        assert carried(encode(clip, "a embedding:x (red:2) (embedding:x:0.5)")) == {6: 2, 8: 0.5, 9: 0.5}
+        # Before "red" come three tokens of the template, "a", a space and two vectors.
+        assert carried(encode(clip, "a embedding:x (red:2) (embedding:x:0.5)")) == {7: 2, 8: 0.5, 9: 0.5}
     with (
         mock.patch.object(comfy.sd1_clip, "load_embed", return_value=randn(2, 768)),
         pytest.raises(TriptychError, match="embedding for another model"),
@@ -110,7 +111,7 @@ def test_embeddings(new_comfy):
 
 def test_a_language_model_gets_its_instruction_as_typed(new_comfy):
     model, stock = pair_of("z_image")
-    text, kind = "Explain (briefly) the ratio (a:2)", hosted_kinds.KINDS["z_image"]
+    text, kind = "Explain (briefly) the house (built: 1950)", hosted_kinds.KINDS["z_image"]
     with mock.patch.object(stock.cond_stage_model, "generate") as generate:
         for clip in (stock, weighted(model, stock)[1]):
             hosted_kinds.use(kind, clip, "generate", text)

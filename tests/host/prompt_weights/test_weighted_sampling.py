@@ -50,9 +50,8 @@ def check(name, method="values", media="text", change=lambda one: one, before=No
     """`change` is done to each conditioning, and `before` and `after` to the model around the node."""
     model, clip = pair_of(name)
     before, after = before or (lambda one: one), after or (lambda one: one)
-    prompts = list(
-        zip((POSITIVE, more.pop("negative", NEGATIVE)), NEGATIVE_WEIGHTS if name in ON_T5 else WEIGHTS, strict=True)
-    )
+    texts = POSITIVE, more.pop("negative", NEGATIVE)
+    prompts = list(zip(texts, NEGATIVE_WEIGHTS if name in ON_T5 else WEIGHTS, strict=True))
     plain = [change(encode_once(clip, text, media)) for text, _ in prompts]
     keys = [weights_by_key(name, clip, *prompt, media, offset) for prompt in prompts]
     expected = reference(name, after(before(model)), *plain, keys, method, **more)
