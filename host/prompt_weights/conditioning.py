@@ -21,12 +21,15 @@ class WeightedRows(torch.Tensor):
     So it shows where a node has used the rows and dropped their weights, as Conditioning (Concat) does.
     """
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.clone()  # torch's own method refuses subclasses
+
 
 @dataclass(frozen=True, eq=False)
 class PromptWeights:
     """Lies among a conditioning's `model_conds`, which the sampler batches and passes to the model."""
 
-    family: Family
+    family: str
     encoded: torch.Tensor  # the encoder's output
     weights: torch.Tensor  # one for each row of the text
 
@@ -68,7 +71,7 @@ def _row_weights(family: Family, chunks: Any, rows: int) -> torch.Tensor:
 def with_weights(family: Family, chunks: Any, encoded: torch.Tensor, entries: dict[str, Any]) -> list[Any]:
     """Return one item of a CONDITIONING, for the encoder's output and the tokens that hold the weights."""
     rows = len(entries[family.rows_from]) if family.rows_from in entries else encoded.shape[1]
-    travelling = PromptWeights(family, encoded, _row_weights(family, chunks, rows))
+    travelling = PromptWeights(family.name, encoded, _row_weights(family, chunks, rows))
     model_conds = {**entries.get("model_conds", {}), KEY: travelling}
     return [encoded.as_subclass(WeightedRows), {**entries, "model_conds": model_conds}]
 
@@ -77,6 +80,8 @@ def _are_same_rows(rows: torch.Tensor, encoded: torch.Tensor) -> bool:
     """Return whether they differ at most in scale and precision."""
     if rows.shape != encoded.shape:
         return False
+    if rows.data_ptr() == encoded.data_ptr():
+        return True
     first, second = (F.normalize(one.cpu().float(), dim=-1) for one in (rows, encoded))
     return bool((first - second).norm(dim=-1).max() < _ROUNDING)
 
@@ -101,9 +106,9 @@ def context_weights(family: Family, travelling: PromptWeights | None, context: t
     """Return [1, rows]: a weight for each row of the text as the diffusion model gets it, with its padding."""
     if travelling is None:
         return torch.ones(1, context.shape[1])
-    if travelling.family != family:
+    if travelling.family != family.name:
         raise TriptychError(
-            f"The prompt was encoded for {travelling.family.name}, but the model is {family.name}. "
+            f"The prompt was encoded for {travelling.family}, but the model is {family.name}. "
             "Connect the MODEL and the CLIP of the same Triptych Prompt Weights node."
         )
     rows = len(travelling.weights)

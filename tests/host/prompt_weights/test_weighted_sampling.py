@@ -1,6 +1,7 @@
 """Triptych Prompt Weights through stock's KSampler, on tiny random models, against a dense reference."""
 
 import ast
+import copy
 import logging
 import types
 from types import SimpleNamespace
@@ -213,8 +214,8 @@ def test_nodes_that_keep_the_rows_keep_their_weights(new_comfy):
         )
         return run("ConditioningCombine", conditioning_1=early, conditioning_2=late)[0]
 
-    check("krea2", change=multiplied)
-    check("krea2", change=in_turns)
+    for change in (multiplied, in_turns, copy.deepcopy):
+        check("qwen_image", change=change)
 
 
 def test_context_windows_and_skipped_blocks(new_comfy):
@@ -224,6 +225,16 @@ def test_context_windows_and_skipped_blocks(new_comfy):
     skipped = {"double_layers": "1", "scale": 2.0, "start_percent": 0.0, "end_percent": 1.0}
     check("wan", after=lambda model: run("ContextWindowsManual", model=model, **windows)[0], shapes=[(16, 3, 6, 10)])
     check("wan", after=lambda model: run("SkipLayerGuidanceDiT", model=model, **skipped)[0])
+
+
+def test_a_compiled_model(new_comfy):
+    from comfy_api.torch_helpers import set_torch_compile_wrapper
+
+    model, clip = weighted(*pair_of("qwen_image"))
+    compiled = model.clone()
+    set_torch_compile_wrapper(compiled, "eager", keys=["diffusion_model.transformer_blocks.0.attn"])
+    for text in ("a (red:2) fox", "a red (fox:-1)"):
+        assert_close(*(sample("qwen_image", one, encode(clip, text)) for one in (compiled, model)))
 
 
 def test_the_node_twice_weights_once(new_comfy):
