@@ -22,7 +22,7 @@ class TriptychPromptWeights:
         method = declare(
             ("values", "bias"),
             "How a weight above 1 acts. values: multiplies what its words add to the picture. "
-            "bias: makes the picture attend to them more, which is stronger and slower.",
+            "bias: makes the picture attend to them more, which is stronger and can be slower.",
         )
         return {
             "required": {"model": declare("MODEL", "The diffusion model."), "clip": CLIP},
