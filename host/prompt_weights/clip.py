@@ -94,11 +94,10 @@ class WeightedCLIP:
 
 
 def weighted_clip(clip: Clip, family: Family) -> Clip:
-    plain = getattr(clip.tokenizer, "plain_tokenizer", clip.tokenizer)  # the node may have been applied before
-    tokenizer: Any = adopted(_mixed(WeightedTokenizer, plain.__class__), plain)
-    vars(tokenizer).pop("tokenize_with_weights", None)  # a pack's replacement runs below ours, on `plain`
-    tokenizer.plain_tokenizer, tokenizer.family = plain, family
-    tokenizer.weighted_key = encoder_key(plain.tokenize_with_weights(""), family)
+    tokenizer: Any = adopted(_mixed(WeightedTokenizer, clip.tokenizer.__class__), clip.tokenizer)
+    if replacement := vars(tokenizer).pop("tokenize_with_weights", None):  # a pack's, which would hide ours
+        tokenizer.tokenize_plainly = replacement
+    tokenizer.family, tokenizer.weighted_key = family, encoder_key(tokenizer.tokenize_plainly(""), family)
     weighted = _weighted(clip.clone())
     weighted.tokenizer = tokenizer
     return weighted

@@ -95,11 +95,14 @@ class WeightedTokenizer:
 
     family: Family
     weighted_key: str
-    plain_tokenizer: Any
+
+    def tokenize_plainly(self, *args: Any, **kwargs: Any) -> Any:
+        base: Any = super()
+        return base.tokenize_with_weights(*args, **kwargs)
 
     def tokenize_with_weights(self, text: Any, return_word_ids: bool = False, **options: Any) -> Any:
         family, key = self.family, self.weighted_key
-        tokenize = partial(self.plain_tokenizer.tokenize_with_weights, return_word_ids=return_word_ids, **options)
+        tokenize = partial(self.tokenize_plainly, return_word_ids=return_word_ids, **options)
         controls = options.get(_CONTROLS) or Controls()
         if not isinstance(text, str) or options.get("disable_weights") or controls.syntax == "plain":
             return tokenize(text)
@@ -130,7 +133,7 @@ class WeightedTokenizer:
         ours = [index for index, segment in enumerate(segments) if family.takes(segment.weight)]
         if not ours:
             return tokens, plain
-        own = getattr(self.plain_tokenizer, key, None) or tokenizer_of(self.plain_tokenizer, key)
+        own = getattr(self, key, None) or tokenizer_of(self, key)
         _check_embeddings(own, pairs_of(tokens[key]))
         # The template may hold the prompt's words too. So two texts are tokenized that part where the weights start.
         before = in_comfy_syntax(kept[: ours[0]])
