@@ -8,11 +8,14 @@ from ..conditioning.prompts import Controls
 from ..encoders.encoder import Encoder
 from ..engine.stats import measuring
 from ..notices import gathering, notify
+from ..tokenizers.chunking import Token
+from ..tokenizers.reader import Reading
 from .actions import Shown, as_text, shown, template_text
 from .files import fitting, folders
 from .hosted import any_clip
 from .native.clip import TriptychCLIP, new_clip
 from .pairing.checking import check_combined
+from .prompt_weights.tokenizer import RewrittenTokens
 from .ui import messages
 
 
@@ -60,7 +63,11 @@ def inspect(clip: Any, text: str, syntax: str) -> Shown:
     controls = Controls(syntax)
     if isinstance(clip, TriptychCLIP):
         combined = clip.cond_stage_model.pipeline
-        tokens = view.token_view(combined.encoders, combined.read(text, controls, clip.tokenizer_options))
+        readings = combined.read(text, controls, clip.tokenizer_options)
+        if isinstance(paired := clip.tokenize(text, True, triptych_controls=controls), RewrittenTokens):
+            for key, chunks in paired.items():  # after Triptych Prompt Weights
+                readings[key] = Reading([[Token(*pair) for pair in one] for one in chunks], list(chunks[0].notices))
+        tokens = view.token_view(combined.encoders, readings)
     else:
         tokens = any_clip.token_view(clip, text, syntax)
     messages.show_on_node(tokens["notices"])

@@ -80,7 +80,10 @@ def _name_with_brackets(match: re.Match[str]) -> str:
 
 
 def _takes_no_weights(match: re.Match[str]) -> str:
-    return f"{shown(match[0])} is read as text: this model takes no weights. Say in words what matters."
+    return (
+        f"{shown(match[0])} is read as text: this model takes no weights. "
+        "The Triptych Prompt Weights node adds them to most such models. Or say in words what matters."
+    )
 
 
 def _in_prose(match: re.Match[str]) -> bool:

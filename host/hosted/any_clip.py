@@ -19,6 +19,7 @@ from .clip import HostedCLIP
 from .prompts import (
     check_syntax,
     chunk_lists,
+    in_comfy_syntax,
     is_t5,
     prompt_notices,
     takes_weights,
@@ -37,21 +38,15 @@ def _check_is_clip(clip: object) -> None:
         )
 
 
-def _escaped(text: str) -> str:
-    return text.replace("(", "\\(").replace(")", "\\)")
-
-
 def _in_comfy_syntax(clip: Clip, text: str, syntax: str) -> str:
     if syntax == "plain" and "embedding:" in text:
         notify('With this CLIP, plain syntax cannot keep "embedding:" as text.')
     if syntax == "comfy" or not takes_weights(clip.tokenizer):
         return text
-    if syntax == "plain":
-        return _escaped(text)
     segments = parse(text, syntax)
     if any(segment.breaks for segment in segments):
         notify(f"With this CLIP, BREAK is left out and starts no new chunk. For that, {_USE_OUR_LOADERS}")
-    return "".join(_escaped(s.text) if s.weight == 1 else f"({_escaped(s.text)}:{s.weight!r})" for s in segments)
+    return in_comfy_syntax(segments)
 
 
 def _tokens(clip: Clip, text: str, syntax: str) -> Any:

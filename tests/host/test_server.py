@@ -35,13 +35,35 @@ def sd3_example(server):
     return graph, clip
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "example", [path for path in EXAMPLES if path.stem != "prompt_weights"], ids=lambda path: path.stem
+)
 def test_example(served, server, example):
     assert example.with_suffix(".jpg").exists()
     graph = as_graph(example, server)
     outputs = server.run(encoder_part(graph))
     assert any(key.startswith("show") and "pooled_output" in str(outputs[key]) for key in outputs)
     server.queue(graph)  # it validates; its diffusion model is only a placeholder
+
+
+def test_the_example_of_prompt_weights(new_served, server):
+    """Its text side needs a diffusion model, so the whole of it runs, on a tiny one."""
+    (example,) = (path for path in EXAMPLES if path.stem == "prompt_weights")
+    assert example.with_suffix(".jpg").exists()
+    graph = as_graph(example, server)
+    server.queue(graph)  # it validates
+    ids = {one["class_type"]: key for key, one in graph.items()}
+    (encoder,) = server.run({"1": node("ThinFiles", kind="z_image")})["1"]["names"]
+    graph[ids["TriptychLoadCLIP"]]["inputs"]["clip_name"] = encoder
+    graph[ids["EmptySD3LatentImage"]]["inputs"] |= {"width": 64, "height": 64}
+    graph[ids["UNETLoader"]] = node("TinyZImage")
+    graph[ids["SaveImage"]] = node("SaveLatent", samples=[ids["KSampler"], 0], filename_prefix="latent")
+    latents = []
+    for text in ("a red fox", "a (red:1) fox", "a (red:-1) fox"):
+        graph[ids["CLIPTextEncode"]]["inputs"]["text"] = text
+        (saved,) = server.run(graph)[ids["SaveImage"]]["latents"]
+        latents.append(load_file(server.base / "output" / saved["filename"])["latent_tensor"])
+    assert torch.equal(latents[1], latents[0]) and error(latents[2], latents[0]) > 1e-3
 
 
 def test_the_examples_are_found():

@@ -23,6 +23,8 @@ _LINKS = {
 _PLACEHOLDERS = (
     "checkpoints/sd3.5_medium.safetensors",
     "diffusion_models/wan2.1_t2v_1.3B_fp16.safetensors",
+    "diffusion_models/z_image_turbo_bf16.safetensors",
+    "vae/ae.safetensors",
     "vae/wan_2.1_vae.safetensors",
 )
 _HELPER = """
@@ -114,6 +116,12 @@ class TinySD3(Node):
         seeded, shapes = torch.Generator().manual_seed(0), model.state_dict()
         state = {{k: torch.randn(v.shape, generator=seeded) * v.shape[-1] ** -0.5 for k, v in shapes.items()}}
         return (comfy.sd.load_diffusion_model_state_dict(state, {{"dtype": torch.float32}}),)
+
+class TinyZImage(Node):
+    RETURN_TYPES = ("MODEL",)
+    def run(self):
+        import tiny_diffusion
+        return (tiny_diffusion.random_model(tiny_diffusion.MODELS["z_image"]),)
 
 NODE_CLASS_MAPPINGS = {{kind.__name__: kind for kind in Node.__subclasses__()}}
 """

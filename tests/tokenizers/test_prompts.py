@@ -79,7 +79,8 @@ def test_clean_prompts_get_none(sd3, prompt):
 def test_notices_follow_the_syntax(sd3):
     assert notices(sd3, "[red] BREAK (fox:1.2)", "a1111") == notices(sd3, "(a [b BREAK embedding:x", "plain") == []
     assert "schedule" in notices(sd3, "[a:b:0.5]", "a1111")[0]
-    assert "takes no weights" in lint("(red:1.2)", "comfy", weights=False)[0]
+    (notice,) = lint("(red:1.2)", "comfy", weights=False)
+    assert "takes no weights" in notice and "Triptych Prompt Weights" in notice
 
 
 def test_where_we_differ_from_stock(sd3):

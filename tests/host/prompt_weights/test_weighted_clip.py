@@ -199,6 +199,8 @@ def test_triptych_encode(new_comfy, shallow):
         ):
             conditioning, report = run("TriptychEncode", clip=clip, **inputs)
             assert carried(conditioning) == expected and "Notice" not in report, report
+        (view,) = run("TriptychInspect", clip=clip, text="a (red:2) fox")
+        assert "red:2 |" in view and "Notice" not in view, view
 
 
 def test_notices_are_those_of_a_model_that_takes_weights(new_comfy, shallow):
