@@ -11,10 +11,11 @@ from typing import Any
 
 from ..conditioning.pipeline import Pipeline, combine
 from ..conditioning.prompts import Controls
-from ..encoders.encoder import Encoder, load
-from ..encoders.lora import NoLayers
+from ..encoders.edits import content_digest
+from ..encoders.encoder import Encoder, encoder_of, load
 from ..errors import PromptError, TriptychError
 from ..tokenizers.embeddings import KEYWORD
+from .changes import Changes
 from .formats import Native, SetFormat
 from .row_files import RowLabel
 from .rows import Row
@@ -43,8 +44,9 @@ class Plan:
     encoders: list[dict[str, Any]]  # arguments of load
     options: dict[str, Any] = field(default_factory=dict)  # arguments of combine
     controls: Controls = field(default_factory=lambda: Controls("plain"))
-    sliders: list[tuple[str | None, dict[str, Any]]] = field(default_factory=list)  # the part, and arguments of steer
-    loras: list[tuple[str | None, str, float]] = field(default_factory=list)  # the part, the file and the strength
+    changes: Changes = field(default_factory=Changes)
+    devices: dict[str, str] = field(default_factory=dict)  # by part, in place of the one in `encoders`
+    precisions: dict[str, str] = field(default_factory=dict)  # likewise
     masked: tuple[str, ...] = ()  # parts that a trainer is told to mask
     format: SetFormat = Native("raw", "fp32")
 
@@ -52,40 +54,24 @@ class Plan:
         """Handles name files by this machine's ids, so another process opens its own."""
         return {name: value for name, value in vars(self).items() if name in self.__dataclass_fields__}
 
-    def _steered(self, encoders: list[Encoder]) -> list[Encoder]:
-        parts = [encoder.architecture.part for encoder in encoders]
-        for part, arguments in self.sliders:
-            if (part is None and len(encoders) > 1) or part not in (None, *parts):
-                raise TriptychError(f"Say which encoder the slider is for, as in t5=FILE. Loaded: {', '.join(parts)}.")
-            index = 0 if part is None else parts.index(part)
-            encoders[index] = encoders[index].steer(**arguments)
-        return encoders
-
-    def _with_loras(self, encoders: list[Encoder]) -> list[Encoder]:
-        """A LoRA that names no part goes to every encoder that it has layers for."""
-        for part, file, strength in self.loras:
-            chosen = [index for index, encoder in enumerate(encoders) if part in (None, encoder.architecture.part)]
-            if not chosen:
-                raise TriptychError(f"The LoRA {file} is given for {part}, which is not loaded. Add that --encoder.")
-            unused = []
-            for index in chosen:
-                try:
-                    encoders[index] = encoders[index].lora(file, strength)
-                except NoLayers:
-                    unused.append(encoders[index].name)
-            if len(unused) == len(chosen):
-                raise TriptychError(f"{file} has no layers for {' or '.join(unused)}. Leave out that --lora.")
-        return encoders
-
     def on_cpu(self) -> "Plan":
-        return replace(self, encoders=[{**arguments, "device": "cpu"} for arguments in self.encoders])
+        return replace(self, encoders=[{**arguments, "device": "cpu"} for arguments in self.encoders], devices={})
+
+    def _loaded(self) -> list[Encoder]:
+        encoders = [load(**arguments) for arguments in self.encoders]
+        parts = [encoder.architecture.part for encoder in encoders]
+        if absent := [part for part in (*self.devices, *self.precisions) if part not in parts]:
+            raise TriptychError(f"A device or precision is given for {absent[0]}, which is not loaded. Leave it out.")
+        for index, (part, one) in enumerate(zip(parts, encoders, strict=True)):
+            own = self.devices.get(part, one.device), self.precisions.get(part, one.precision)
+            # A vocabulary that is named for the whole set is never meant for its CLIPs.
+            tokenizer = None if len(parts) > 1 and part.startswith("clip") else one.tokenizer
+            encoders[index] = replace(encoder_of(one.checkpoint, *own, tokenizer), layer=one.layer)
+        return encoders
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        encoders = [load(**arguments) for arguments in self.encoders]
-        if len(encoders) > 1:  # a vocabulary named for the whole set is never meant for its CLIPs
-            encoders = [replace(e, tokenizer=None) if e.architecture.part.startswith("clip") else e for e in encoders]
-        pipeline = combine(self.target, *self._steered(self._with_loras(encoders)), **self.options)
+        pipeline = combine(self.target, *self.changes.applied_to(*self._loaded()), **self.options)
         bound = {
             key: replace(one, slot=replace(one.slot, masked=True)) if one.slot.part in self.masked else one
             for key, one in pipeline.encoders.items()
@@ -112,7 +98,10 @@ class Plan:
             "clip_skip": dict(pipeline.layers) or None,
             "masked": sorted(self.masked) or None,
             "dtype": None if self.format.dtype == "fp32" else self.format.dtype,
-            **{f"{bound.slot.part} LoRAs": bound.encoder.loras.digest or None for bound in pipeline.encoders.values()},
+            **{
+                f"{one.slot.part} LoRAs": content_digest(one.encoder.edits) or None
+                for one in pipeline.encoders.values()
+            },
         }
         settings |= {name: value for name, value in later.items() if value is not None}
         for bound in pipeline.encoders.values():

@@ -9,6 +9,7 @@ import typer
 
 from ..atomic import refuse_existing
 from ..errors import TriptychError
+from . import changes
 from .shared import SOURCE_HELP, Device, Overwrite, Part, Tokenizer, load_arguments, progress_bar, split_part
 
 
@@ -36,8 +37,12 @@ def compare(
     tokenizer: Tokenizer = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
+    blend: changes.Blend = None,
+    lora: changes.Lora = None,
+    encoder_layer: changes.EncoderLayer = None,
+    precision: Annotated[str, typer.Option(help="The other's: auto, fp32 or bf16.")] = "auto",
 ) -> None:
-    """Measure how far one encoder's output is from another's."""
+    """Measure how far one encoder's output is from another's. A blend, LoRA or layer goes to the other."""
     from ..encoders.compare import measuring
     from ..encoders.compare.report import plot_format
     from ..encoders.encoder import load
@@ -50,7 +55,8 @@ def compare(
         refuse_existing(plot, overwrite)
     part = part or split_part(reference)[0] or split_part(other)[0]
     first = load(**load_arguments(reference, part, subfolder=subfolder, tokenizer=tokenizer, device=device))
-    second = load(**load_arguments(other, part, tokenizer=tokenizer, device=device))
+    second = load(**load_arguments(other, part, tokenizer=tokenizer, device=device, precision=precision))
+    (second,) = changes.parsed(blend, lora, encoder_layer).applied_to(second)
     texts = prompt if prompts is None else chain(prompt or (), _captions(prompts, column))
     with progress_bar("Comparing") as progress:
         comparison = measuring.compare(first, second, texts or None, Runtime(tick=progress))

@@ -1,6 +1,5 @@
 """`triptych encode`, for one prompt or a caption set."""
 
-import os
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -11,7 +10,8 @@ from typer import Option
 
 from ..atomic import refuse_existing
 from ..configs.recipes import PARTS, TARGETS
-from ..errors import TriptychError, finite, quoted
+from ..errors import TriptychError, quoted
+from . import changes
 from .shared import (
     SOURCE_HELP,
     Device,
@@ -40,24 +40,6 @@ def _by_part(option: str, values: list[str] | None) -> dict[str, Any]:
             raise TriptychError(f"{option} {quoted(value)} must start with one of {'=, '.join(PARTS)}=.")
         named[part] = rest
     return named
-
-
-def _with_setting(value: str) -> tuple[str | None, str, str]:
-    """[PART=]FILE[@SETTING], where the setting is 1 by default."""
-    part, rest = split_part(value)
-    source, _, setting = rest.rpartition("@") if "@" in rest and not os.path.exists(rest) else (rest, "", "1")
-    return part, source, setting
-
-
-def _lora(value: str) -> tuple[str | None, str, float]:
-    part, source, strength = _with_setting(value)
-    return part, os.path.abspath(os.path.expanduser(source)), finite(strength, f"The strength of {quoted(source)}")
-
-
-def _slider(value: str, keep_norm: bool) -> tuple[str | None, dict[str, Any]]:
-    part, source, setting = _with_setting(value)
-    how = {"select": setting} if ":" in setting else {"weight": setting}
-    return part, {"source": anchored(source), "keep_norm": keep_norm, **how}
 
 
 def _one(plan: "Plan", prompt: str, output: Path | None, show_tokens: bool) -> None:
@@ -157,7 +139,7 @@ def encode(
     convention: Annotated[str | None, Option(help="Whose numbers to give: comfy, the default, or diffusers.")] = None,
     pad_to: Annotated[int | None, Option(help="Pad or cut to this many rows of the T5, the LLM or else CLIP.")] = None,
     clip_skip: Annotated[int | None, Option(help="A CLIP's layer, counted as the convention counts it.")] = None,
-    lora: Annotated[list[str] | None, Option(help="[PART=]FILE[@STRENGTH]. Repeatable.")] = None,
+    lora: changes.Lora = None,
     dtype: Annotated[str | None, Option(help="Of the output: fp32, fp16 or bf16. Default: fp32; musubi, bf16.")] = None,
     format: Annotated[str, Option(help="Of a set's files: triptych, sd-scripts or musubi.")] = "triptych",
     encoding: Annotated[str | None, Option(help="Of the captions, as in cp1250. Default: detected.")] = None,
@@ -165,6 +147,10 @@ def encode(
     max_token_length: Annotated[int | None, Option(help="As sd-scripts' option, for sdxl: 150 or 225.")] = None,
     apply_t5_attn_mask: Annotated[bool, Option("--apply-t5-attn-mask", help="As sd-scripts' option.")] = False,
     apply_lg_attn_mask: Annotated[bool, Option("--apply-lg-attn-mask", help="As sd-scripts' option.")] = False,
+    blend: changes.Blend = None,
+    encoder_layer: changes.EncoderLayer = None,
+    encoder_device: Annotated[list[str] | None, Option(help="One encoder's, as in t5=cpu. Repeatable.")] = None,
+    encoder_precision: Annotated[list[str] | None, Option(help="One encoder's, as in t5=bf16. Repeatable.")] = None,
 ) -> None:
     """Encode a prompt, or a whole caption set."""
     if (prompt is None) == (prompts is None):
@@ -175,6 +161,9 @@ def encode(
         _refuse(for_sets, "such options go with --prompts.")
     elif output is None or tokens:
         raise TriptychError("--prompts needs -o FOLDER, and does not take --tokens.")
+    for option, value in (("device", device), ("precision", precision)):
+        if split_part(value)[0]:
+            raise TriptychError(f"--{option} is for all encoders. For one, write --encoder-{option} {value}.")
     if target is None and len(encoder or ()) > 1:
         raise TriptychError(f"Several encoders need a --target: {', '.join(TARGETS[:-1])}.")
     if prompts is None and output is not None and not _is_result(output):
@@ -198,6 +187,7 @@ def encode(
             "--max-length": max_length,
             "--clip-skip": clip_skip,
             "--layer": layer,
+            "--encoder-layer": encoder_layer,
             "--pad-to": pad_to and format == "musubi",
         }
         _refuse(others, f"{format} encodes its own way. Leave that out, or use --format triptych.")
@@ -227,8 +217,9 @@ def encode(
         [load_arguments(source, part, **common) for source in encoder or [""]],
         options,
         controls,
-        sliders=[_slider(value, keep_norm) for value in slider or ()],
-        loras=[_lora(value) for value in lora or ()],
+        changes.parsed(blend, lora, encoder_layer, slider, keep_norm),
+        devices=_by_part("--encoder-device", encoder_device),
+        precisions=_by_part("--encoder-precision", encoder_precision),
         masked=tuple(name for name, masked in masks.items() if masked),
         format=file_format,
     )

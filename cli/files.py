@@ -7,6 +7,7 @@ import typer
 
 from ..engine import disk_cache as caching
 from ..errors import readable_size
+from . import changes
 from .shared import SOURCE_HELP, Device, Overwrite, Part, Subfolder, Tokenizer, load_arguments, progress_bar
 
 _DTYPE_HELP = (
@@ -39,8 +40,11 @@ def convert(
     overwrite: Overwrite = False,
     measure: Annotated[bool, typer.Option(help="After a lossy conversion, run both files and report the loss.")] = True,
     device: Device = "auto",
+    blend: changes.Blend = None,
+    lora: changes.Lora = None,
+    encoder_layer: changes.EncoderLayer = None,
 ) -> None:
-    """Save an encoder in another format or precision."""
+    """Save an encoder in another format or precision, or with a blend, a LoRA or a layer."""
     from ..encoders.compare.measuring import conversion_cost
     from ..encoders.encoder import load
     from ..encoders.export.saving import parse_size
@@ -48,6 +52,7 @@ def convert(
 
     size = None if shard_size is None else parse_size(shard_size)
     encoder = load(**load_arguments(source, part, subfolder=subfolder, tokenizer=tokenizer, device=device))
+    (encoder,) = changes.parsed(blend, lora, encoder_layer).applied_to(encoder)
     with progress_bar("Converting") as progress:
         paths = encoder.save(destination, dtype, size, overwrite, progress)
     for path in paths:
@@ -67,12 +72,16 @@ def slider(
     tokenizer: Tokenizer = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
+    blend: changes.Blend = None,
+    lora: changes.Lora = None,
+    encoder_layer: changes.EncoderLayer = None,
 ) -> None:
     """Make a slider (a control vector) from contrasting prompts."""
     from ..encoders.encoder import load
     from ..sliders.making import make_slider
 
     loaded = load(**load_arguments(encoder, subfolder=subfolder, tokenizer=tokenizer, device=device))
+    (loaded,) = changes.parsed(blend, lora, encoder_layer).applied_to(loaded)
     typer.echo(f"Wrote {make_slider(loaded, toward, away, output, overwrite)}")
 
 

@@ -42,11 +42,12 @@ class BoundEncoder:
             pooled = "projected" if projected else "plain"
         if pooled == "projected" and slot.projection_is_optional and not architecture.projection:
             pooled = "plain"
-        if pooled == "projected" and architecture.projection != architecture.width:
-            raise TriptychError(
-                f"{self.encoder.checkpoint.bundle.label} lacks a text_projection.weight of "
-                f"{[architecture.width] * 2}, which this target needs. Use a file that has it."
-            )
+        for source in self.encoder.sources if pooled == "projected" else ():
+            if source.architecture.projection != architecture.width:
+                raise TriptychError(
+                    f"{source.checkpoint.bundle.label} lacks a text_projection.weight of "
+                    f"{[architecture.width] * 2}, which this target needs. Use a file that has it."
+                )
         spec = OutputSpec(depth, every=slot.every_layer is not None, pooled=pooled, rope_scaling=slot.rope_scaling)
         layer = slot.layer if layer is None else layer
         if not rows:
@@ -62,6 +63,22 @@ class BoundEncoder:
         if spec.every or layer is None or not -depth <= layer < depth:
             return spec
         return replace(spec, blocks=layer % depth + 1, norm=slot.norm)
+
+    def layer_notices(self, clip_skip: int | None) -> list[str]:
+        """Return a notice if the layer that was chosen for this encoder is not the one that is read."""
+        slot, own, depth = self.slot, self.encoder.layer, self.encoder.architecture.depth
+        used = next(layer for layer in (clip_skip, slot.layer, -1) if layer is not None)
+        if own is None:
+            return []
+        if not self.needs_rows:
+            reason = "this model takes only its pooled vector, which always comes from the last layer"
+        elif slot.every_layer or slot.joined_layers:
+            reason = "this model reads several of its layers"
+        elif used % depth != own % depth:
+            reason = "a later setting, such as CLIP Set Last Layer, takes its place"
+        else:
+            return []
+        return [f"Layer {own} of {self.encoder.name} is not used: {reason}."]
 
     def _mask(self, tokens: Sequence[int | torch.Tensor]) -> list[bool]:
         """Which rows may be attended to: all but the leading pads and what follows the prompt's end."""

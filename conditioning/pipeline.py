@@ -22,7 +22,7 @@ from .assembly import assemble, zero_output
 from .bound import BoundEncoder, Pairs
 from .for_diffusers import diffusers_arguments
 from .lengths import even_out
-from .prompts import Controls, Tokens, as_tokens, read_prompt
+from .prompts import NOTHING_IS_ON, Controls, Tokens, as_tokens, read_prompt
 from .result import Conditioning
 from .slots import clip_skip_layers, fill_slots, resolve_template
 from .weighting import EncoderOutput, encode_prompts
@@ -271,11 +271,11 @@ class Pipeline:
             result: Conditioning | PromptError
             with gathering(logged) as notices:
                 if not used and self.stand_in != "empty":
-                    notify(
-                        "No encoder is connected or turned on, so the conditioning is zeros and the prompt is unread."
-                    )
+                    notify(NOTHING_IS_ON)
                 for key in used:
-                    notify(*self.encoders[key].encoder.checkpoint.notices)
+                    for source in self.encoders[key].encoder.sources:
+                        notify(*source.checkpoint.notices)
+                    notify(*self.encoders[key].layer_notices(overrides.layers.get(key)))
                     notify(*(notice for chunk in tokens[key] for notice in getattr(chunk, "notices", ())))
                 outputs = {key: output for key, (made, _) in done.items() if (output := made[index]) is not None}
                 usage = [lines[index] for _, lines in done.values() if lines]
@@ -307,8 +307,8 @@ def combine(
     recipe, filled = fill_slots(target, connected, template, layer, stand_in == "zeros", convention, pad_to)
     if stand_in == "empty" and (absent := [str(slot.model) for slot in recipe.slots if slot.key not in filled]):
         raise TriptychError(
-            f"Only {absent[0]} itself can encode the empty prompt that stands in for it. Connect it and set its "
-            "strength to 0, or choose another stand_in."
+            f"Only {absent[0]} itself can encode the empty prompt that stands in for it. Set stand_in to stock or "
+            "zeros, or connect it and set its strength to 0."
         )
     folders = (embeddings,) if isinstance(embeddings, (str, os.PathLike)) else tuple(embeddings)
     layers = {} if clip_skip is None else clip_skip_layers(filled, clip_skip, convention)

@@ -19,6 +19,7 @@ from .bound import BoundEncoder
 from .weighting import WEIGHTINGS
 
 UNUSED_MAIN_TEXT = "The main text is not used: every encoder has a text of its own."
+NOTHING_IS_ON = "No encoder is connected or turned on, so the conditioning is zeros and the prompt is unread."
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,16 @@ def _embedding_notices(encoders: Mapping[str, BoundEncoder], readings: Mapping[s
         yield from unused_embedding(name, fits, any(name in readings[key].for_several for key in asked))
 
 
+def control_notices(controls: Controls, parts: Collection[str]) -> Iterator[str]:
+    """Yield notices on a text that only looks empty, and on a strength for none of the encoders in `parts`."""
+    for part, own in controls.texts.items():
+        if part in parts and own and not any(letter.isprintable() and not letter.isspace() for letter in own):
+            yield f"{part}_text holds only spaces, so {part} gets an empty prompt. Clear it to use the main text."
+    for part, strength in controls.strengths.items():
+        if part not in parts and strength != 1:
+            yield f"{part}_strength is not used: this CLIP has no such encoder."
+
+
 def _unread_text_notices(
     text: str, controls: Controls, used: Mapping[str, BoundEncoder], readings: Mapping[str, Reading]
 ) -> Iterator[str]:
@@ -124,6 +135,7 @@ def read_prompt(
         if len(keys) > 1 and any(slot.part in controls.texts for slot in recipe.slots if slot.key in keys):
             _even_out([slot for slot in recipe.slots if slot.key in keys], used, encoders, readings)
     shared = [*_embedding_notices(encoders, readings), *_unread_text_notices(text, controls, used, readings)]
+    shared += control_notices(controls, [bound.slot.part for bound in encoders.values()])
     for key in encoders:
         readings[key].notices += shared
     return readings

@@ -69,9 +69,9 @@ def raw_outputs(
 ) -> tuple[list[Outputs], CallStats]:
     """Each job's `hidden` is the caller's to edit."""
     encoder = bound.encoder
-    encoder.checkpoint.verify()
+    encoder.verify()
     device, numerics = encoder.resolve(runtime, bound.slot.storage)
-    patches = runtime.patches.get(bound.slot.key, encoder.loras or None)
+    patches = runtime.patches.get(bound.slot.key) or encoder.patches(runtime, bound.slot.storage)
     patched = "" if patches is None else patches.digest
     cached = runtime.cached and patched is not None
     setting = repr((encoder.checkpoint.identity, patched, encoder.steering.digest, spec, numerics, device.type))

@@ -52,6 +52,10 @@ def _fitted(slot: Slot, encoder: Encoder, template: str | None, layer: int | Non
         slot = replace(slot, chunk=architecture.positions)
     if template is not None and slot.part == "llm":
         slot = replace(slot, template=template)
+    if encoder.layer is not None and slot.model is not None:
+        slot = replace(slot, layer=encoder.layer)
+    elif layer is None:
+        layer = encoder.layer
     if layer is not None and (slot.part == "llm" or slot.model is None):
         if slot.every_layer:
             raise TriptychError(f"This target reads every layer of {encoder.name}, so none can be chosen.")
@@ -140,8 +144,9 @@ def fill_slots(
     absent = [slot for slot in recipe.slots if slot.key not in filled]
     if absent and not recipe.optional and not (may_omit and filled):
         models, parts = " and ".join(str(slot.model) for slot in absent), " and ".join(slot.part for slot in absent)
+        without = ", or set stand_in to zeros to run without it" if filled else ""
         raise TriptychError(
-            f"{target} needs {models}, which is not connected. Connect it to {parts}.{_enough_for(encoders)}"
+            f"{target} needs {models}, which is not connected. Connect it to {parts}{without}.{_enough_for(encoders)}"
         )
     has_llm = any(bound.slot.part == "llm" for bound in filled.values())
     if not has_llm and (template is not None or (layer is not None and target != "raw")):

@@ -30,7 +30,7 @@ class OutputSpec:
 
     blocks: int | None  # after this many blocks; None wants only the pooled vector
     norm: bool = True
-    every: bool = False  # all blocks' outputs, [blocks, rows, width], with `norm` only for the last
+    every: bool = False  # the output of each of those blocks, [blocks, rows, width], with `norm` only for the last
     pooled: str | None = None  # plain or projected
     rope_scaling: bool = True
     joined: tuple[int, ...] = ()  # the outputs after each of these many blocks, side by side; the last is `blocks`

@@ -53,8 +53,8 @@ def forward(
         x = model.pooled_block(n, x) if is_last and narrowed else model.block(n, x)
         x = steering.apply(n, x, batch)
         weights.watch(f"block {n}", x.square().sum(1).amax())  # what the next norm takes, so its overflow shows too
-        if spec.every:
-            states.append(x if is_last else x.cpu())
+        if spec.every and n + 1 < (spec.blocks or 0):
+            states.append(x.cpu())
         elif n + 1 in (spec.blocks, *spec.joined):
             states.append(x)
     tick(depth, depth)

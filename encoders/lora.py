@@ -1,108 +1,90 @@
-"""Ordinary LoRAs, as kohya's trainers, diffusers and PEFT save them, as patches on one encoder."""
+"""A LoRA's layers for one encoder, read from a file of kohya's trainers, LyCORIS, ComfyUI, diffusers or PEFT."""
 
 import hashlib
 import json
 import math
 import os
 import re
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..engine.values import all_finite
 from ..errors import TriptychError, finite, first_few, quoted
+from ..weights.containers.opening import Container, open_container
+from ..weights.mapping import Files
 from ..weights.sources import read_json
+from ..weights.tensors import DTYPES
 from .architecture import Architecture
+from .lora_keys import Layer, Match, match
+from .lora_kinds import Difference, LowRank, TableLowRank, Update
 
 _FILES_IN_A_FOLDER = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
-# What says which of a model's encoders a key is for. A lone model's keys may have none; transformer is the denoiser.
-_OWNER = re.compile(
-    r"lora_te\d?_|text_encoder(?:_\d)?\.|text_encoders\.\w+\.transformer\.|base_model\.model\.|(?!transformer\.)"
-)
-_ROLES = {
-    "up": r"[._]lora(?:_linear_layer)?[._](?:up|B)(?:\.default)?\.weight",
-    "down": r"[._]lora(?:_linear_layer)?[._](?:down|A)(?:\.default)?\.weight",
-    "alpha": r"\.alpha",
-    "other": r"\.(?:dora_scale|diff|diff_b|hada_|lokr_|oft_|lora_mid|lora_magnitude|lora_embedding|lora_B\.bias).*",
-}
-_ENDING = re.compile("(?:" + "|".join(f"(?P<{role}>{pattern})" for role, pattern in _ROLES.items()) + ")$")
-# The classes that wrap a text model differ between programs and versions.
-_WRAPPERS = re.compile(r"^(?:text_model_|language_model_|model_|transformer_)+")
-# Parts of the whole model that an encoder's file may lack, since encoding does without them.
-_NEVER_RUN = ("lm_head", "text_projection", "decoder_", "visual_", "vision_")
 
 
 class NoLayers(TriptychError):
     """The file is a LoRA, but for other models."""
 
 
-@dataclass(frozen=True)
-class Update:
-    up: torch.Tensor  # [out, rank]
-    down: torch.Tensor  # [rank, in]
-    scale: float
+@dataclass(frozen=True, eq=False)
+class Lora:
+    """An edit of an encoder's weights. Its small tensors are held in memory, so their file may change or go."""
 
+    updates: Mapping[str, Update]  # by the weight's name
+    strength: float
 
-@dataclass(frozen=True)
-class Loras:
-    """The engine's Patches. The small matrices are held in memory, so their file may change or go."""
-
-    updates: dict[str, tuple[Update, ...]] = field(default_factory=dict)  # by parameter
-    digest: str = ""
-
-    def __bool__(self) -> bool:
-        return bool(self.updates)
+    description = "a LoRA"
 
     def __contains__(self, name: str) -> bool:
         return name in self.updates
 
-    def apply(self, name: str, weight: torch.Tensor, storage: torch.dtype) -> torch.Tensor:
-        for update in self.updates[name]:
-            up, down = (matrix.to(weight.device, torch.float32) for matrix in (update.up, update.down))
-            weight.addmm_(up, down, alpha=update.scale)
-        return weight if storage == torch.float32 else weight.to(storage).float()
+    @property
+    def changed_layers(self) -> int:
+        """How many layers it changes. A weight and its bias are one."""
+        return len({name.rpartition(".")[0] for name, update in self.updates.items() if not update.is_empty})
 
-    def plus(self, source: Path, strength: float, architecture: Architecture, encoder_name: str) -> "Loras":
-        strength = finite(strength, "The LoRA's strength")
-        found = _read(_located(source), architecture, encoder_name)
-        if strength == 0:
-            return self
-        updates, digest = dict(self.updates), hashlib.sha256(self.digest.encode())
-        for name, update in sorted(found.items()):
-            scale = update.scale * strength
-            updates[name] = (*updates.get(name, ()), Update(update.up, update.down, scale))
-            digest.update(repr((name, scale, tuple(update.up.shape))).encode())
-            for matrix in (update.up, update.down):
-                digest.update(matrix.float().contiguous().numpy().data)
-        return Loras(updates, digest.hexdigest())
+    def apply(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        return self.updates[name].apply(weight, self.strength)
+
+    def apply_to_rows(self, name: str, values: torch.Tensor, rows: torch.Tensor) -> torch.Tensor | None:
+        update = self.updates[name].of_rows(rows)
+        return None if update is None else update.apply(values, self.strength)
+
+    def content_digest(self, before: str = "") -> str:
+        """Return a hash of this LoRA, after the edits that `before` is the hash of. Encoded sets store it."""
+        digest = hashlib.sha256(before.encode())
+        for name, update in sorted(self.updates.items()):
+            roles = sorted(update.tensors, reverse=True)
+            shapes = [tuple(update.tensors[role].shape) for role in roles]
+            if roles == ["up", "down"]:
+                digest.update(repr((name, update.scale * self.strength, shapes[0])).encode())
+            else:
+                digest.update(repr((name, update.scale, self.strength, roles, shapes)).encode())
+            for role in roles:
+                digest.update(update.tensors[role].float().contiguous().numpy().data)
+        return digest.hexdigest()
+
+    @cached_property
+    def identity(self) -> str:
+        return self.content_digest()
 
 
 def _located(source: Path) -> Path:
-    if not os.path.isdir(source):
+    if os.path.isfile(source):
         return source
+    if not os.path.isdir(source):
+        raise TriptychError(f"The LoRA {source} could not be read: there is no such file.")
     for name in _FILES_IN_A_FOLDER:
         if os.path.isfile(source / name):
             return source / name
     raise TriptychError(f"{source} has no {' or '.join(_FILES_IN_A_FOLDER)}. Name the LoRA's file.")
 
 
-def _plain(module: str) -> str:
-    return _WRAPPERS.sub("", module.replace(".", "_"))
-
-
-def _layers_by_owner(keys: list[str]) -> dict[str, dict[str, dict[str, str]]]:
-    """For each encoder that the file names, its modules, each with the key of each role."""
-    owners: dict[str, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
-    for key in keys:
-        owner, ending = _OWNER.match(key), _ENDING.search(key)
-        if owner and ending and ending.lastgroup:
-            owners[owner[0]][key[owner.end() : ending.start()]][ending.lastgroup] = key
-    return owners
-
-
-def _peft_config(path: Path, metadata: dict[str, str], owner: str) -> dict[str, Any]:
+def _peft_config(path: Path, metadata: Mapping[str, Any], owner: str) -> dict[str, Any]:
     """PEFT keeps alpha in a file beside the weights, and diffusers in their metadata."""
     if owner == "base_model.model.":
         config = path.with_name("adapter_config.json")
@@ -120,63 +102,58 @@ def _peft_scale(config: dict[str, Any], module: str, rank: int) -> float:
     return float(alpha) / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
-def _read(path: Path, architecture: Architecture, encoder_name: str) -> dict[str, Update]:
-    from safetensors import SafetensorError, safe_open  # so that loading an encoder needs only torch
+def _update(layer: Layer, container: Container, files: Files, config: dict[str, Any]) -> Update:
+    stored = {role: container.contents.tensors[key] for role, key in layer.keys.items() if role != "reshape_weight"}
+    if any(one.dtype not in DTYPES for one in stored.values()):
+        raise ValueError(f"{layer.module} is quantised")
+    tensors = {role: one.read(files) for role, one in stored.items()}
+    if not all(all_finite(tensor.float()) for tensor in tensors.values()):
+        raise ValueError(f"{layer.module} holds NaN or infinity")
+    kind, alpha = layer.kind, tensors.pop("alpha", None)
+    assert kind is not None
+    if kind is Difference:
+        return Difference({"diff": tensors["diff"]})
+    if (rank := kind(tensors).rank) is None:
+        return kind(tensors)
+    if alpha is not None:
+        return kind(tensors, float(alpha) / rank)
+    is_pefts = kind in (LowRank, TableLowRank)
+    return kind(tensors, _peft_scale(config, layer.module, rank) if is_pefts else kind.scale_without_alpha)
 
+
+def _check(found: Match, file_name: str, encoder_name: str) -> None:
+    if found.unknown:
+        raise TriptychError(
+            f"{file_name} has {first_few((quoted(key, 90) for key in found.unknown), 2)}, which is no part of a kind "
+            "of LoRA that Triptych knows. Choose a LoRA, or merge this one into the encoder with its own trainer."
+        )
+    if not found.layers:
+        raise NoLayers(f"{file_name} has no layers for {encoder_name}. It is for another encoder, or the image model.")
+    if found.misfits:
+        raise TriptychError(
+            f"{file_name} has {quoted(found.misfits[0].module, 90)}, which does not fit {encoder_name}. "
+            "Use it on the encoder that it was trained on."
+        )
+    for layers in found.layers.values():
+        if len(layers) > 1:
+            raise TriptychError(f"{file_name} has {quoted(layers[0].module, 90)} for two encoders. Save each alone.")
+
+
+def read_lora(source: Path, strength: float, architecture: Architecture, encoder_name: str) -> Lora:
+    """Read this encoder's layers of a file or a PEFT folder. Those of other models stay unread."""
+    strength, path = finite(strength, "The LoRA's strength"), _located(source)
     try:
-        with safe_open(path, "pt") as file:
-            return _updates(path, file, architecture, encoder_name)
-    except OSError as error:
-        raise TriptychError(
-            f"The LoRA {path} could not be read: {error.strerror or 'there is no such file'}."
-        ) from error
-    except (SafetensorError, ValueError, TypeError, AttributeError, RuntimeError, re.error) as error:
-        raise TriptychError(
-            f"{path.name} is damaged, or is not a LoRA in safetensors: {quoted(error, 120)}. Download it again."
-        ) from error
-
-
-def _updates(path: Path, file: Any, architecture: Architecture, encoder_name: str) -> dict[str, Update]:
-    matrices = [name for name, parameter in architecture.parameters.items() if parameter.role == "matrix"]
-    names = {_plain(name.removesuffix(".weight")): name for name in matrices}
-
-    def fits(module: str, keys: dict[str, str]) -> bool:
-        if _plain(module) not in names:
-            return False
-        if "up" not in keys or "down" not in keys:
-            return True  # what it is instead is told below
-        up, down = (file.get_slice(keys[role]).get_shape() for role in ("up", "down"))
-        return len(up) == len(down) == 2 and (up[0], down[1]) == architecture.shape(names[_plain(module)])
-
-    # CLIP-L's and CLIP-G's layers have the same names, and programs number the encoders differently. Shapes decide.
-    owners = {
-        owner: layers
-        for owner, layers in _layers_by_owner(file.keys()).items()
-        if any(fits(*layer) for layer in layers.items())
-    }
-    if not owners:
-        raise NoLayers(f"{path.name} has no layers for {encoder_name}. It is for another encoder, or the image model.")
-    updates = {}
-    for owner, layers in owners.items():
-        config = _peft_config(path, file.metadata() or {}, owner)
-        for module, keys in layers.items():
-            if "other" in keys or "up" not in keys or "down" not in keys:
-                raise TriptychError(
-                    f"{path.name} is not an ordinary LoRA: it has {first_few(map(quoted, keys.values()), 2)}. "
-                    "Merge it into the encoder first, or use it through ComfyUI's LoRA loader."
-                )
-            if _plain(module) not in names and _plain(module).startswith(_NEVER_RUN):
-                continue
-            if not fits(module, keys):
-                raise TriptychError(f"{path.name} has {quoted(module, 90)}, which does not fit {encoder_name}.")
-            if names[_plain(module)] in updates:
-                raise TriptychError(f"{path.name} has {quoted(module, 90)} for two encoders. Save each one's alone.")
-            up, down = (file.get_tensor(keys[role]).clone() for role in ("up", "down"))
-            rank = len(down)
-            if not rank or up.shape[1] != rank:
-                raise ValueError(f"the ranks of {module} differ")
-            scale = (
-                float(file.get_tensor(keys["alpha"])) / rank if "alpha" in keys else _peft_scale(config, module, rank)
-            )
-            updates[names[_plain(module)]] = Update(up, down, scale)
-    return updates
+        container = open_container(path)
+    except TriptychError as error:
+        raise TriptychError(f"The LoRA is damaged, or is not a LoRA. {error}") from error
+    try:
+        found = match(container.contents.tensors, {name: architecture.shape(name) for name in architecture.parameters})
+        _check(found, path.name, encoder_name)
+        layers = {name: layer for name, (layer,) in found.layers.items()}
+        owners = {layer.owner for layer in layers.values()}
+        configs = {owner: _peft_config(path, container.contents.metadata, owner) for owner in owners}
+        with Files([container.stamp], mapped=False) as files:
+            updates = {name: _update(one, container, files, configs[one.owner]) for name, one in layers.items()}
+    except (ValueError, TypeError, AttributeError, RuntimeError, re.error) as error:
+        raise TriptychError(f"The LoRA {path.name} is damaged: {quoted(error, 160)}. Download it again.") from error
+    return Lora(updates, strength)

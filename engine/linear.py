@@ -35,6 +35,11 @@ class Patches(Protocol):
     def apply(self, name: str, weight: torch.Tensor, storage: torch.dtype) -> torch.Tensor:
         """Patch a float32 weight, which may be written to, and round the result as `storage` would."""
 
+    def apply_to_rows(
+        self, name: str, values: torch.Tensor, rows: torch.Tensor, storage: torch.dtype
+    ) -> torch.Tensor | None:
+        """Do the same for these rows of an embedding table, or return None if that needs the whole table."""
+
 
 class Weights:
     """A weight set for the length of one pass. Everything that it returns is float32."""
@@ -138,11 +143,14 @@ class Weights:
                 f"The prompt has tokens {ids.min()} to {ids.max()}, but {name} has only {weight.row_count} rows. "
                 "Use the vocabulary that belongs to this model, or shorten the prompt."
             )
-        if self._patched(name):
-            table = self._whole(name, weight.tiles(self._files, _TABLE_TILE), self._host_scratch)
-            return table[ids].to(self.device)
         wanted, inverse = ids.unique(return_inverse=True)
         values = weight.floats(weight.gather(self._files, wanted.tolist()), self._host_scratch)
+        if self._patches is not None and name in self._patches:
+            storage = self.held_dtype(name) or torch.float32
+            patched = self._patches.apply_to_rows(name, self._rounded(name, values), wanted, storage)
+            if patched is None:
+                patched = self._whole(name, weight.tiles(self._files, _TABLE_TILE), self._host_scratch)[wanted]
+            return self._feed.send_once(patched[inverse])
         if weight.format.rounds_lookups:
             cast(values, torch.float32, self._numerics.storage_of(name))
         return self._feed.send_once(self._rounded(name, values)[inverse])

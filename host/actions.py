@@ -13,13 +13,13 @@ from ..encoders.loading.vocabularies import vocabulary_identity
 from ..errors import TriptychError, check_choice
 from ..model_management import dtype_name
 from ..notices import gathering
-from ..sliders import making
 from .files import fitting, folders, saved
 from .runtime import host_runtime, progress
+from .sockets import Arriving, required
 from .ui import messages
 
 Shown = dict[str, Any]
-NO_SLIDER = "none"
+NO_FILE = "none"
 FORMATS = {
     "safetensors, same precision": (".safetensors", "auto"),
     "safetensors fp32": (".safetensors", "fp32"),
@@ -64,7 +64,8 @@ def _opened(name: str, part: str | None, model: str | None, device: str = "auto"
 
 def _identity(encoder: Encoder) -> tuple[object, ...]:
     vocabulary = vocabulary_identity(encoder.checkpoint, encoder.tokenizer, encoder.host_vocabularies)
-    return encoder.checkpoint.identity, encoder.architecture, vocabulary, encoder.steering.digest
+    edits = encoder.patches(host_runtime())
+    return encoder.checkpoint.identity, encoder.architecture, vocabulary, edits and edits.digest, encoder.layer
 
 
 def encoder_identity(name: str | None, part: str | None, model: str | None) -> object:
@@ -77,7 +78,9 @@ def load_encoder(name: str, device: str, precision: str, part: str | None, model
         encoder = _opened(name, part, model, device, precision)
     chosen, numerics = encoder.resolve(host_runtime())
     lines = [
-        f"{encoder.name}, {encoder.architecture.depth} blocks, {encoder.checkpoint.stored_as}",
+        ", ".join(
+            [encoder.name, f"{encoder.architecture.depth} blocks", encoder.checkpoint.stored_as, *encoder.changes]
+        ),
         f"Runs on {chosen} with {dtype_name(numerics.compute)} products",
     ]
     return shown(lines, encoder, notices=notices)
@@ -92,12 +95,6 @@ def combine_identity(template: str | None) -> object:
     return folders.embeddings_identity(), template_text(template or "")
 
 
-def make_slider(encoder: Encoder, toward: str, away: str, name: str, overwrite: bool) -> Shown:
-    path = making.make_slider(encoder, toward, away, folders.new_slider(name), overwrite, host_runtime())
-    saved.remember(path, (_identity(encoder), toward, away), [path])
-    return shown([f"Saved {path.name} in models/{folders.SLIDERS}"], path)
-
-
 def made_slider_identity(name: str | None) -> object:
     return or_changed(lambda: saved.losses(None if name is None else folders.new_slider(name)))
 
@@ -105,20 +102,6 @@ def made_slider_identity(name: str | None) -> object:
 def slider_identity(is_linked: bool) -> object:
     """IS_CHANGED for Apply Slider: all slider files, since a selection may mean any. Make Slider watches its own."""
     return "" if is_linked else folders.contents_identity(folders.SLIDERS)
-
-
-def apply_slider(encoder: Encoder, name: str, weight: float, keep_norm: bool, select: str, made: Path | None) -> Shown:
-    if select.strip() and made is not None:
-        raise TriptychError("This node has both a link to slider and a text in select. Clear one, or chain two nodes.")
-    if select.strip():
-        held = folders.slider_names()
-        beside = name if name in held else next(iter(held), None)
-        folder = folders.find(folders.SLIDERS, beside).parent if beside else folders.roots(folders.SLIDERS)[0]
-        return shown([f"{select} x {weight:g}"], encoder.steer(folder, weight, keep_norm, select))
-    if made is None and name == NO_SLIDER:
-        return shown(["No slider: the encoder passes through unchanged"], encoder)
-    path = made or folders.find(folders.SLIDERS, name)
-    return shown([f"{path.name} x {weight:g}"], encoder.steer(path, weight, keep_norm))
 
 
 def _destination(name: str, file_format: str) -> Path:
@@ -136,14 +119,14 @@ def saved_encoder_identity(name: str | None, file_format: str | None) -> object:
     return or_changed(identity)
 
 
-def save_encoder(encoder: Encoder, name: str, file_format: str, shard_gb: float, overwrite: bool) -> Shown:
-    destination = _destination(name, file_format)
+def save_encoder(arriving: Arriving, name: str, file_format: str, shard_gb: float, overwrite: bool) -> Shown:
+    encoder, destination = required(arriving, "encoder"), _destination(name, file_format)
     folders.check_name_is_free(destination)
 
     def save(path: Path) -> list[Path]:
         return encoder.save(path, FORMATS[file_format][1], int(shard_gb * 1e9), overwrite, progress())
 
-    with gathering() as notices:
+    with gathering() as notices, saved.replacing(destination, folders.saved_encoders()):
         must_compare = not overwrite and folders.saved_as(destination)
         paths = saved.save_unless_different(destination, save) if must_compare else save(destination)
     saved.remember(destination, (_identity(encoder), file_format, shard_gb), paths)
@@ -151,10 +134,10 @@ def save_encoder(encoder: Encoder, name: str, file_format: str, shard_gb: float,
     return shown([*lines, conversion_cost(encoder, paths, host_runtime())], notices=notices)
 
 
-def compare_encoders(reference: Encoder, other: Encoder, prompts: str) -> Shown:
+def compare_encoders(reference: Arriving, other: Arriving, prompts: str) -> Shown:
     texts = [line for line in prompts.splitlines() if line.strip()]
     with gathering() as notices:
-        comparison = compare(reference, other, texts or None, host_runtime())
+        comparison = compare(required(reference, "reference"), required(other, "other"), texts or None, host_runtime())
     if any(comparison.blocks):
         bars = [{"value": error, "label": f"Block {n}: {percent(error)}"} for n, error in enumerate(comparison.blocks)]
         messages.show_chart(f"Error after each block, up to {percent(max(comparison.blocks))}", bars)

@@ -11,6 +11,7 @@ from functools import wraps
 from typing import Any
 
 import comfy.model_management as management
+import comfy.model_patcher
 import comfy.sd
 import comfy.utils
 import torch
@@ -109,6 +110,39 @@ def adding_fingerprints(fingerprint: Callable[[Any, str], str | None]) -> Abstra
         return changed if known[node_id] is None else [changed, known[node_id]]
 
     return replaced(cache_class, "get", get_with_ours)
+
+
+def without_cuda_graphs() -> AbstractContextManager[None]:
+    """Act as --disable-cuda-graphs does. A recorded step of generation is replayed with none of our hooks."""
+    return replaced(management.args, "disable_cuda_graphs", True)
+
+
+# LoRAs and weights
+
+
+def lora_being_applied() -> tuple[Mapping[str, Any], Mapping[Any, Any]]:
+    """Return the tensors that a LoRA loader of comfy.sd is working on, and the patches that it has made of them.
+
+    It tells the CLIP nothing of the keys that it dropped, so they are read from its frame. Outside it, both are empty.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        is_a_loader = frame.f_code.co_name in ("load_lora_for_models", "load_bypass_lora_for_models")
+        if is_a_loader and frame.f_globals is vars(comfy.sd) and frame.f_locals.get("strength_clip"):
+            return frame.f_locals.get("lora", {}), frame.f_locals.get("loaded", {})
+        frame = frame.f_back
+    return {}, {}
+
+
+def unpatched_weight(patcher: Any, key: str) -> tuple[torch.Tensor, Callable[..., torch.Tensor] | None]:
+    """Return one of stock's weights, whichever clone's patches are loaded, and the function that decodes it, if any.
+
+    The public get_key_patches does that for all weights at once, and its tensors change when a hook is loaded.
+    """
+    weight, _, decode = comfy.model_patcher.get_key_weight(patcher.model, key)
+    if key in patcher.backup:
+        return patcher.backup[key].weight, decode
+    return patcher.hook_backup[key][0] if key in patcher.hook_backup else weight, decode
 
 
 # The server and the executor

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..conditioning import pipeline, view
 from ..conditioning.prompts import Controls
-from ..encoders.encoder import Encoder
+from ..configs.recipes import PARTS
 from ..engine.stats import measuring
 from ..notices import gathering, notify
 from .actions import Shown, as_text, shown, template_text
@@ -13,12 +13,14 @@ from .files import fitting, folders
 from .hosted import any_clip
 from .native.clip import TriptychCLIP, new_clip
 from .pairing.checking import check_combined
+from .sockets import Arriving, Unavailable, optional
+from .split.splitting import split
 from .ui import messages
 
 
 def combine(
     target: str,
-    encoders: Mapping[str, Encoder | None],
+    encoders: Mapping[str, Arriving],
     sockets: Mapping[str, str],
     stand_in: str = "stock",
     template: str = "",
@@ -26,7 +28,7 @@ def combine(
     max_length: int = 0,
 ) -> Shown:
     """Join encoders, given by socket, into a CLIP. `sockets` names the node's socket for each part."""
-    connected = {socket: encoder for socket, encoder in encoders.items() if encoder is not None}
+    connected = {socket: encoder for socket in encoders if (encoder := optional(encoders[socket])) is not None}
     fitting.check_sockets(connected, sockets)
     combined = pipeline.combine(
         target,
@@ -43,6 +45,18 @@ def combine(
             notify("No encoder is connected, so no prompt is read. Connect a Triptych loader.")
         check_combined(target, connected)
     return shown([f"{target}: {names or 'no encoder'}"], new_clip(combined), notices=notices)
+
+
+def split_clip(clip: Any) -> Shown:
+    with gathering() as notices:
+        found = split(clip)
+        if not found:
+            notify("This CLIP holds no encoder that can be taken out of it.")
+    lines = []
+    for part, one in found.items():
+        content = "cannot be taken out" if isinstance(one, Unavailable) else ", with ".join([one.name, *one.changes])
+        lines.append(f"{part}: {content}")
+    return shown(lines, *map(found.get, PARTS), notices=notices)
 
 
 def encode(clip: Any, text: str, controls: Controls) -> Shown:

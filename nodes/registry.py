@@ -7,6 +7,7 @@ from ..notices import guarded
 from .compare import TriptychCompare
 from .hosted import TriptychLoadCLIP
 from .loaders import TriptychLoadClipG, TriptychLoadClipL, TriptychLoadEncoder, TriptychLoadT5XXL, TriptychSaveEncoder
+from .mixing import TriptychBlendEncoders, TriptychEncoderLayer, TriptychEncoderLoRA, TriptychSplitCLIP
 from .prompts import TriptychEncode, TriptychInspect
 from .sliders import TriptychApplySlider, TriptychMakeSlider
 from .targets import TriptychCombine, TriptychSD3
@@ -17,6 +18,10 @@ _NODES: tuple[Any, ...] = (
     TriptychLoadClipG,
     TriptychLoadT5XXL,
     TriptychLoadEncoder,
+    TriptychSplitCLIP,
+    TriptychEncoderLoRA,
+    TriptychEncoderLayer,
+    TriptychBlendEncoders,
     TriptychSD3,
     TriptychCombine,
     TriptychEncode,

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +59,7 @@ def debias_of(path: Path) -> Path | None:
     return debias if debias.is_file() else None
 
 
-def select(folder: Path, choices: str, width: int) -> list[tuple[Path, float]]:
+def select(folder: Path, choices: str, widths: Collection[int]) -> list[tuple[Path, float]]:
     """The files and weights that a string such as `mood:dark:0.5,tone:warm:1` names."""
     if not os.path.isdir(folder):
         raise TriptychError(f"{folder} is not a folder. A selection needs the folder that holds the sliders.")
@@ -79,7 +80,7 @@ def select(folder: Path, choices: str, width: int) -> list[tuple[Path, float]]:
         if not paths:
             what = f"direction {quoted(direction)} on {axis}" if axis in sets else f"axis {quoted(axis)}"
             raise TriptychError(f"{folder.name} has no {what}. Found: {offered}.")
-        fitting = [path for path in paths if all(len(vector) == width for vector in read(path).values())] or paths[:1]
+        fitting = [path for path in paths if all(len(one) in widths for one in read(path).values())] or paths[:1]
         if len(fitting) > 1:
             names = first_few(path.name for path in fitting)
             raise TriptychError(f"{axis}:{direction} could mean {names}. Choose one of the files itself.")

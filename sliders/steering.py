@@ -1,4 +1,4 @@
-"""Sliders at stats: vectors added to blocks' outputs."""
+"""Sliders at work: vectors that are added to the outputs of an encoder's blocks."""
 
 import hashlib
 import os
@@ -8,8 +8,6 @@ from pathlib import Path
 
 import torch
 
-from ..configs.known_models import model_name
-from ..encoders.architecture import Architecture
 from ..encoders.batch import Batch
 from ..errors import TriptychError, finite
 from ..walking import real_path
@@ -17,16 +15,53 @@ from . import files
 from .files import Directions
 
 
-def _read_for(path: Path, architecture: Architecture) -> Directions:
-    directions = files.read(path)
-    widths = {len(direction) for direction in directions.values()}
-    if widths != {architecture.width} or max(directions) >= architecture.depth:
-        raise TriptychError(
-            f"{path.name} was made for another model: it has width {max(widths)} and reaches block {max(directions)}, "
-            f"but {model_name(architecture)} has width {architecture.width} and blocks 0 to {architecture.depth - 1}. "
-            "Use it on the encoder that it was made from, or make a new one."
+@dataclass(frozen=True)
+class Blocks:
+    """What a slider must fit."""
+
+    name: str  # of the encoder
+    width: int
+    depth: int
+
+
+@dataclass(frozen=True, eq=False)
+class Slider:
+    """A slider's vectors. They stay as they are, whatever becomes of its file."""
+
+    path: Path
+    directions: Directions
+
+    @classmethod
+    def read(cls, path: Path) -> "Slider":
+        return cls(path, files.read(path))
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    def fits(self, blocks: Blocks) -> bool:
+        widths = {len(direction) for direction in self.directions.values()}
+        return widths == {blocks.width} and max(self.directions) < blocks.depth
+
+    def misfit(self, *encoders: Blocks) -> TriptychError:
+        width = max(len(direction) for direction in self.directions.values())
+        sizes = "; ".join(f"{one.name} has width {one.width} and blocks 0 to {one.depth - 1}" for one in encoders)
+        return TriptychError(
+            f"{self.name} was made for another model: it has width {width} and reaches block {max(self.directions)}, "
+            f"but {sizes}. Use it on the encoder that it was made from, or make a new one."
         )
-    return directions
+
+
+def chosen_sliders(
+    source: str | os.PathLike[str] | Slider, weight: float, select: str | None, *widths: int
+) -> list[tuple[Slider, float]]:
+    """Return a file's slider, or those that `select` names in a folder, each with its weight."""
+    weight = finite(weight, "The slider's weight")
+    if isinstance(source, Slider):
+        return [(source, weight)]
+    if select is None and not os.path.isdir(source):
+        return [(Slider.read(Path(source)), weight)]
+    return [(Slider.read(path), weight * own) for path, own in files.select(Path(source), select or "", widths)]
 
 
 def _summed(first: Directions, second: Directions, weight: float) -> Directions:
@@ -34,8 +69,15 @@ def _summed(first: Directions, second: Directions, weight: float) -> Directions:
     return {n: vector for n, vector in total.items() if isinstance(vector, torch.Tensor) and vector.any()}
 
 
+def _norm(x: torch.Tensor, visible: torch.Tensor | None) -> torch.Tensor:
+    rows = torch.linalg.vector_norm(x if visible is None else x * visible[..., None], dim=-1, keepdim=True)
+    return torch.linalg.vector_norm(rows, dim=-2, keepdim=True)
+
+
 @dataclass(frozen=True, eq=False)
 class Steering:
+    """The sum of an encoder's sliders."""
+
     normed: Directions = field(default_factory=dict)  # added first; then the activations' norm is restored
     plain: Directions = field(default_factory=dict)
     debiased: frozenset[Path] = frozenset()  # a set's correction applies once, however many of its sliders do
@@ -44,24 +86,36 @@ class Steering:
         return bool(self.normed or self.plain)
 
     def with_sliders(
-        self, source: Path, weight: float, keep_norm: bool, select: str | None, architecture: Architecture
+        self,
+        source: str | os.PathLike[str] | Slider,
+        weight: float,
+        keep_norm: bool,
+        select: str | None,
+        blocks: Blocks,
     ) -> "Steering":
         """With one more slider: a file, or those that `select` names in a folder."""
-        weight, steering = finite(weight, "The slider's weight"), self
-        if select is None and not os.path.isdir(source):
-            chosen = [(source, 1.0)]
-        else:
-            chosen = files.select(source, select or "", architecture.width)
-        for path, strength in chosen:
-            steering = steering._plus(path, weight * strength, keep_norm, architecture)
+        steering = self
+        for slider, strength in chosen_sliders(source, weight, select, blocks.width):
+            steering = steering._plus(slider, strength, keep_norm, blocks)
+            if (debias := files.debias_of(slider.path)) and real_path(debias) not in steering.debiased:
+                steering = steering._plus(Slider.read(debias), 1.0, keep_norm, blocks)
+                steering = Steering(steering.normed, steering.plain, steering.debiased | {real_path(debias)})
         return steering
 
-    def _plus(self, path: Path, weight: float, keep_norm: bool, architecture: Architecture) -> "Steering":
-        total = _summed(self.normed if keep_norm else self.plain, _read_for(path, architecture), weight)
-        debias, debiased = files.debias_of(path), self.debiased
-        if debias is not None and real_path(debias) not in debiased:
-            total, debiased = _summed(total, _read_for(debias, architecture), 1.0), debiased | {real_path(debias)}
-        return Steering(total, self.plain, debiased) if keep_norm else Steering(self.normed, total, debiased)
+    def _plus(self, slider: Slider, weight: float, keep_norm: bool, blocks: Blocks) -> "Steering":
+        if not slider.fits(blocks):
+            raise slider.misfit(blocks)
+        total = _summed(self.normed if keep_norm else self.plain, slider.directions, weight)
+        return Steering(total, self.plain, self.debiased) if keep_norm else Steering(self.normed, total, self.debiased)
+
+    def blended(self, other: "Steering", amount: float) -> "Steering":
+        pairs = (self.normed, other.normed), (self.plain, other.plain)
+        normed, plain = (_summed(_summed({}, ours, 1 - amount), theirs, amount) for ours, theirs in pairs)
+        return Steering(normed, plain, self.debiased | other.debiased)
+
+    def to(self, device: torch.device) -> "Steering":
+        normed, plain = ({n: vector.to(device) for n, vector in one.items()} for one in (self.normed, self.plain))
+        return Steering(normed, plain, self.debiased)
 
     @cached_property
     def digest(self) -> str:
@@ -73,12 +127,20 @@ class Steering:
     def mixes_rows(self, n: int) -> bool:
         return n in self.normed
 
-    def apply(self, n: int, x: torch.Tensor, batch: Batch) -> torch.Tensor:
+    def moved(self, n: int, x: torch.Tensor, visible: torch.Tensor | None, keep_norm: bool = True) -> torch.Tensor:
+        """Return block n's output, [..., rows, width], steered. `visible` marks the rows that no mask hides."""
         if n in self.normed:
-            moved = x + self.normed[n].to(x.device)
-            for span, mask in zip(batch.spans, batch.masks, strict=True):
-                seen = 1.0 if mask is None else mask[:, None]
-                before, after = (torch.linalg.vector_norm(rows[span] * seen, dim=1).norm() for rows in (x, moved))
-                moved[span] *= torch.where(after > 0, before / after, 1.0)
-            x = moved
+            before, x = x, x + self.normed[n].to(x.device)
+            if keep_norm:
+                after = _norm(x, visible)
+                x *= torch.where(after > 0, _norm(before, visible) / after, 1.0)
         return x + self.plain[n].to(x.device) if n in self.plain else x
+
+    def apply(self, n: int, x: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Do the same for sequences that lie end to end."""
+        if n not in self.normed:
+            return self.moved(n, x, None)
+        moved = torch.empty_like(x)
+        for span, mask in zip(batch.spans, batch.masks, strict=True):
+            moved[span] = self.moved(n, x[span], mask)
+        return moved

@@ -93,9 +93,14 @@ def _braces(match: re.Match[str]) -> str | None:
 
 
 def _blend(match: re.Match[str]) -> str | None:
-    if _in_prose(match):
+    text, start, end = match.string, match.start(), match.end()
+    before, after = text[max(0, start - 40) : start].split()[-1:], text[end : end + 40].split()[:1]
+    if not before or not after or (before[0].isupper() and after[0].isupper()) or _in_prose(match):
         return None
-    return "AND is read as text here. To blend two prompts, encode each and join them with Conditioning (Combine)."
+    return (
+        "AND is read as text here. To blend two prompts, encode each and join them with Conditioning (Combine), "
+        "or use the encode node of the pack comfyui-prompt-control, which reads AND."
+    )
 
 
 def _schedule(match: re.Match[str]) -> str | None:
@@ -103,7 +108,7 @@ def _schedule(match: re.Match[str]) -> str | None:
         return None
     return (
         f"{shown(match[0])} is read as text here, not as a schedule. To change the prompt partway, encode each "
-        "prompt on its own and use the ConditioningSetTimestepRange node."
+        "prompt on its own and use the ConditioningSetTimestepRange node, or the pack comfyui-prompt-control."
     )
 
 
@@ -178,7 +183,7 @@ MISREAD_BRACKETS = (
     ),
 )
 
-AND = _habit(r"(?<=[a-z,)\d]\s)AND(?=\s[a-z(\d])", _blend)
+AND = _habit(r"(?<=[\s,)\]])AND(?:_PERP|_SALT|_TOPK)?(?=[\s(\[])", _blend)
 
 # What the a1111 syntax understands and the comfy syntax does not.
 A1111_ONLY = (

@@ -12,10 +12,11 @@ import torch
 from ...engine.runtime import Runtime
 from ...errors import TriptychError, quoted
 from ...notices import gathering, notify
-from ..batch import Outputs, OutputSpec, TokenSequence
+from ..batch import Outputs, TokenSequence
 from ..checkpoint import Checkpoint
 from ..encoder import Encoder, Source, load
 from .report import Comparison, TokenError
+from .yardsticks import yardstick_for
 
 PROMPTS = (
     "a red fox in fresh snow at dawn",
@@ -57,11 +58,7 @@ def _listed(prompts: str | Iterable[str] | None) -> list[str]:
 
 
 def _label(encoder: Encoder) -> str:
-    details = [encoder.checkpoint.stored_as]
-    if encoder.loras:
-        details.append("with a LoRA")
-    if encoder.steering:
-        details.append("with a slider")
+    details = [encoder.checkpoint.stored_as, *(f"with {change}" for change in encoder.changes)]
     return f"{encoder.checkpoint.bundle.label} ({', '.join(details)})"
 
 
@@ -122,9 +119,8 @@ def _passes(pieces: list[_Piece]) -> list[list[_Piece]]:
 
 def _run(encoder: Encoder, pieces: list[_Piece], pooled: bool, runtime: Runtime) -> list[Outputs]:
     jobs = [TokenSequence(tuple(piece.ids), pool=len(piece.ids) - 1) for piece in pieces]
-    spec = OutputSpec(encoder.architecture.depth, every=True, pooled="projected" if pooled else None)
-    encoder.checkpoint.verify()
-    return encoder.run(jobs, spec, *encoder.resolve(runtime), runtime)[0]
+    spec = replace(encoder.output_spec(), every=True, pooled="projected" if pooled else None)
+    return encoder.run_alone(jobs, spec, runtime)
 
 
 def _row_sums(reference: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
@@ -154,7 +150,7 @@ def compare(
     if not pieces:
         raise TriptychError(f"{first.name} makes no tokens of an empty prompt. Give some text to compare on.")
     pooled = both[0].projection == both[1].projection != 0
-    blocks = [*range(min(architecture.depth for architecture in both) - 1), -1]
+    blocks = [*range(min(encoder.output_spec().blocks or 0 for encoder in (first, second)) - 1), -1]
 
     totals = torch.zeros(4, len(blocks), dtype=torch.float64)
     pooled_totals = torch.zeros(4, dtype=torch.float64)
@@ -178,9 +174,8 @@ def compare(
     cosine = (dot / (reference_square * other_square).sqrt().clamp(min=1e-60)).clamp(-1, 1).item()
     tokens = sum(len(piece.ids) for piece in pieces)
     pooled_error = _error(pooled_totals).item() if pooled else None
-    return Comparison(
-        _label(first), _label(second), len(texts), tokens, errors[-1], cosine, errors, worst, pooled_error
-    )
+    figures = errors[-1], cosine, errors, worst, pooled_error
+    return Comparison(_label(first), _label(second), len(texts), tokens, *figures, yardstick_for(first.architecture))
 
 
 def _is_lossless(source: Checkpoint, written: Checkpoint) -> bool:
@@ -198,7 +193,7 @@ def conversion_cost(source: Encoder, paths: Sequence[Path], runtime: Runtime | N
     try:
         with gathering(logged=False):
             written = load(paths[0], device=source.device, precision="fp32")
-            if _is_lossless(source.checkpoint, written.checkpoint):
+            if not source.edits and _is_lossless(source.checkpoint, written.checkpoint):
                 return "Nothing was lost."
             return f"Against the source: {compare(exact, written, runtime=runtime).summary}"
     except TriptychError as error:

@@ -38,6 +38,19 @@ class TokenError:
 
 
 @dataclass(frozen=True)
+class Yardstick:
+    """The errors of common formats on one real model, against its float32 weights."""
+
+    model: str
+    errors: dict[str, float]  # by format, the smallest first
+
+    def around(self, error: float) -> str:
+        """Return a line that puts an error in its place among these."""
+        ranked = sorted([*self.errors.items(), ("THIS", error)], key=lambda entry: entry[1])
+        return f"For scale, on {self.model}: " + " < ".join(f"{name} {percent(value)}" for name, value in ranked)
+
+
+@dataclass(frozen=True)
 class Comparison:
     """An error is the norm of the difference over the norm of the reference, with all tokens taken together."""
 
@@ -50,6 +63,7 @@ class Comparison:
     blocks: list[float]  # the error after each block; the last is the output's
     worst: list[TokenError]  # the worst first
     pooled_error: float | None = None  # of a CLIP's projected pooled vector
+    yardstick: Yardstick | None = None
 
     @property
     def summary(self) -> str:
@@ -63,6 +77,8 @@ class Comparison:
             lines.append(f"Pooled vector: error {percent(self.pooled_error)}")
         if not any(self.blocks) and not self.pooled_error:
             lines.append("The two give the same numbers.")
+        if self.error and self.yardstick:
+            lines.append(self.yardstick.around(self.error))
         if self.worst:
             lines.append("Worst tokens:")
         for token in self.worst:

@@ -1,15 +1,16 @@
 """An encoder's tensors in another dtype, made a tile at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from math import prod
 
 import numpy as np
 import torch
 
+from ...engine.linear import Patches, Weights
 from ...engine.values import all_finite
 from ...errors import TriptychError
-from ...model_management import CPU
+from ...model_management import CPU, Numerics
 from ...weights.containers.contents import PendingTensor
 from ...weights.mapping import Files
 from ...weights.quant.format import Scratch
@@ -48,18 +49,26 @@ class Converter:
     files: Files
     container: str
     dtype: str
+    edits: Patches | None = None
     misfits: list[str] = field(default_factory=list)  # tensors whose rows the chosen type's blocks do not divide
     _scratch: Scratch = field(default_factory=lambda: Scratch(CPU))
 
     def _tiles(self, rule: Rule) -> Iterator[torch.Tensor]:
-        weight = self.checkpoint.weights[rule.name]
+        weight, rows = self.checkpoint.weights[rule.name], None
         if rule.order:  # the inverse of the order in which it will be read
-            rows = np.argsort(rule.order(self.checkpoint.architecture, weight.shape[0]))
-            weight = replace(weight, order=np.asarray(weight.order or range(len(rows)))[rows].tolist())
+            rows = np.argsort(rule.order(self.checkpoint.architecture, weight.shape[0])).tolist()
         # A cast to fp8 turned the largest of T5's embedding values into NaN. ComfyUI and we run them as 0.
         clean = rule.name == self.checkpoint.architecture.embeddings and weight.stored.dtype == "F8_E4M3"
-        for tile in weight.tiles(self.files, prod(weight.shape) * 2 if rule.transposed else _TILE):
-            floats = weight.floats(tile, self._scratch)
+        if self.edits is not None and rule.name in self.edits:
+            whole = Weights(self.checkpoint.weight_set, self.files, Numerics(), self.edits).tensor(rule.name)
+            whole = (whole if rows is None else whole[rows]).view(weight.row_count, -1)
+            tiles: Iterable[torch.Tensor] = whole.split(max(1, _TILE // weight.row_length))
+        else:
+            if rows is not None:
+                weight = replace(weight, order=np.asarray(weight.order or range(len(rows)))[rows].tolist())
+            stored = weight.tiles(self.files, prod(weight.shape) * 2 if rule.transposed else _TILE)
+            tiles = (weight.floats(tile, self._scratch) for tile in stored)
+        for floats in tiles:
             yield floats.nan_to_num_() if clean else floats
 
     def _checked(self, rule: Rule, tile: torch.Tensor, dtype: str) -> torch.Tensor:

@@ -61,8 +61,8 @@ def earlier_files(destination: Path) -> list[Path]:
     return [path for path in (destination, index_path(destination), *own_shards) if os.path.lexists(path)]
 
 
-def check_replaceable(paths: list[Path], checkpoint: Checkpoint, overwrite: bool) -> None:
-    sources = [container.stamp.path for container in checkpoint.bundle.containers]
+def check_replaceable(paths: list[Path], checkpoints: list[Checkpoint], overwrite: bool) -> None:
+    sources = [container.stamp.path for checkpoint in checkpoints for container in checkpoint.bundle.containers]
     for path in paths:
         if path.is_dir():
             raise TriptychError(f"{path} is a folder. Choose another name.")

@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ...atomic import staging
+from ...engine.runtime import Runtime
 from ...errors import TriptychError, check_choice, first_few, quoted
 from ...notices import notify
 from ...tokenizers import gguf_vocabulary
@@ -24,6 +25,10 @@ from ..models.layouts import written_rules
 from . import destination as place
 from .conversion import BLOCK_TYPES, PLAIN, Converter, constant
 
+if TYPE_CHECKING:
+    from ..encoder import Encoder
+
+_LAYER = "triptych_layer"  # metadata or, in msgpack, a tensor of bytes
 _WRITERS = {"safetensors": safetensors_file.write, "gguf": gguf_file.write, "msgpack": msgpack_file.write}
 DTYPES_BY_CONTAINER = {
     "safetensors": ("auto", *PLAIN, "fp8_scaled"),
@@ -66,14 +71,23 @@ def _needs_config(architecture: Architecture) -> bool:
         return True
 
 
+def saved_layer(checkpoint: Checkpoint) -> int | None:
+    """Return the layer that the encoder had when this file was saved, if it had one."""
+    text = checkpoint.bundle.metadata.get(_LAYER) or checkpoint.bundle.embedded(_LAYER)
+    try:
+        return None if text is None else int(text)
+    except (ValueError, TypeError) as error:
+        raise TriptychError(f"{checkpoint.bundle.label} is damaged: its layer cannot be read.") from error
+
+
 def _contents(
-    converter: Converter, config: str, vocabulary: Mapping[str, Any]
+    converter: Converter, config: str, vocabulary: Mapping[str, Any], layer: int | None
 ) -> tuple[list[PendingTensor], dict[str, Any]]:
     """The tensors and the metadata."""
     architecture = converter.checkpoint.architecture
     rules = written_rules(architecture, converter.container)
     tensors = [tensor for name in architecture.parameters for tensor in converter.convert(rules[name])]
-    metadata = {EMBEDDED_CONFIG: config}
+    metadata = {EMBEDDED_CONFIG: config} if layer is None else {EMBEDDED_CONFIG: config, _LAYER: str(layer)}
     if converter.container == "gguf":
         if (factors := gguf_metadata.rope_tensor(architecture)) is not None:
             tensors.append(constant(gguf_metadata.ROPE_TENSOR, "F32", factors.shape, factors.tobytes()))
@@ -82,6 +96,8 @@ def _contents(
     blobs = dict(vocabulary)
     if converter.container == "msgpack" and _needs_config(architecture):
         blobs[EMBEDDED_CONFIG] = config.encode()
+    if converter.container == "msgpack" and layer is not None:
+        blobs[_LAYER] = str(layer).encode()
     tensors += [constant(name, "U8", (len(data),), data) for name, data in blobs.items()]
     if converter.dtype == "fp8_scaled":  # the marker, which ComfyUI 0.3.64 takes only if it is empty
         tensors.append(constant("scaled_fp8", "F8_E4M3", (0,), b""))
@@ -133,7 +149,7 @@ def _gguf_shard_metadata(metadata: dict[str, Any], number: int, shards: place.Sh
 
 
 def save(
-    checkpoint: Checkpoint,
+    encoder: "Encoder",
     destination: Path,
     dtype: str,
     shard_size: int | None,
@@ -142,13 +158,13 @@ def save(
     progress: Callable[[int, int], None],
 ) -> list[Path]:
     """Write the files, and return them. `vocabulary` holds tensors of bytes by name, or GGUF's metadata."""
-    container = destination.suffix.lower().removeprefix(".")
+    checkpoint, container = encoder.checkpoint, destination.suffix.lower().removeprefix(".")
     check_choice("file extension", container, _WRITERS)
     dtype = _chosen_dtype(dtype, container)
     config = json.dumps(config_json.to_config(checkpoint.architecture))
     with staging(destination) as stage, checkpoint.bundle.files() as files:
-        converter = Converter(checkpoint, files, container, dtype)
-        tensors, metadata = _contents(converter, config, vocabulary)
+        converter = Converter(checkpoint, files, container, dtype, encoder.patches(Runtime()))
+        tensors, metadata = _contents(converter, config, vocabulary, encoder.layer)
         shards = place.split(destination, _counted(tensors, progress), shard_size)
         texts, outdated = {}, []
         if len(shards) > 1 and container != "gguf":
@@ -161,7 +177,7 @@ def save(
 
         def replaced() -> list[Path]:
             paths = [*place.earlier_files(destination), *outdated]
-            place.check_replaceable(paths, checkpoint, overwrite)
+            place.check_replaceable(paths, [source.checkpoint for source in encoder.sources], overwrite)
             return paths
 
         replaced()
@@ -174,4 +190,9 @@ def save(
             stage.add(path).write_text(text, encoding="utf-8")
         stage.commit(replaced())  # looked at again, since minutes may have passed
     notify(*_caveats(converter, destination))
+    if encoder.layer is not None:
+        notify(
+            f"The file keeps every block, with a note of layer {encoder.layer}. Triptych's loaders of one encoder "
+            "follow that note. After any other loader, set the layer again."
+        )
     return [*shards, *texts]

@@ -1,6 +1,7 @@
 """What our CLIPs and their patchers share. No weights are moved or patched: loading binds a clone to the skeleton."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -10,10 +11,12 @@ import comfy.utils
 import torch
 from comfy.model_patcher import ModelPatcher
 
+from ...engine.hashing import NoIdentity
 from ...notices import guarded
+from ..compat import lora_being_applied
 from .lazy import LazyTensor
-from .loras import note_lora
-from .patches import with_own_tensors
+from .loras import note_left_out, note_lora
+from .patches import as_it_is, content_of, with_own_tensors
 from .protocols import Clip, PatchLists
 
 Ours = TypeVar("Ours")
@@ -49,6 +52,14 @@ class BindingPatcher(ModelPatcher):
 
     def lazy_weights(self, patches: PatchLists, hooks: PatchLists) -> dict[str, torch.Tensor]:
         """Return the model's state dict with these patches."""
+        raise NotImplementedError
+
+    def base_weights(self) -> dict[str, torch.Tensor]:
+        """Return the state dict with no patches, as a merge takes it."""
+        return self.lazy_weights({}, {})
+
+    def identity_of(self, key: str) -> Callable[[], object]:
+        """Return a function that gives the identity of one of those weights, or raises NoIdentity."""
         raise NotImplementedError
 
     def bind(self) -> None:
@@ -87,15 +98,44 @@ class BindingPatcher(ModelPatcher):
     def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
         self.patch_hooks(None)
 
-    def add_patches(self, patches: Mapping[Any, Any], *args: Any, **kwargs: Any) -> Any:
-        return super().add_patches(with_own_tensors(patches, self.model.state_dict()), *args, **kwargs)
+    def _is_own_weight(self, key: Any, patch: Any) -> bool:
+        """Return whether the patch is a merge with the very weight that this clone has, patches and all."""
+        if not isinstance(key, str) or not isinstance(patch, list) or not isinstance(patch[0][0], LazyTensor):
+            return False
+        with suppress(NoIdentity):
+            identity = patch[0][0].source.identity
+            is_same_weight = identity is not None and identity() == self.identity_of(key)()
+            return is_same_weight and content_of(patch[1:]) == content_of(self.patches.get(key, []))
+        return False
+
+    def add_patches(
+        self, patches: Mapping[Any, Any], strength_patch: float = 1.0, strength_model: float = 1.0, **more: Any
+    ) -> Any:
+        """Leave out the average of a weight with itself, so that such an encoder keeps its speed and its cache."""
+        is_average = math.isclose(strength_patch + strength_model, 1)
+        idle = [key for key in patches if is_average and self._is_own_weight(key, patches[key])]
+        if idle and len(idle) == len(patches):
+            return idle
+        rest = with_own_tensors({key: patches[key] for key in patches if key not in idle}, self.model.state_dict())
+        return [*idle, *super().add_patches(rest, strength_patch, strength_model, **more)]
+
+    def set_injections(self, *args: Any, **kwargs: Any) -> None:
+        super().set_injections(*args, **kwargs)
+        with guarded("checking a bypass LoRA"):
+            note_left_out(self, *lora_being_applied())
 
     def add_hook_patches(self, hook: Any, patches: Mapping[Any, Any], *args: Any, **kwargs: Any) -> Any:
+        with guarded("checking a hook's LoRA"):
+            if hook.need_weight_init and kwargs.get("strength_patch"):
+                note_left_out(self, hook.weights, patches)
         return super().add_hook_patches(hook, with_own_tensors(patches, self.model.state_dict()), *args, **kwargs)
 
     def get_key_patches(self, filter_prefix: str | None = None) -> dict[str, list[Any]]:
-        weights = {key: w for key, w in self.lazy_weights({}, {}).items() if key.startswith(filter_prefix or "")}
-        return {key: [(w, lambda weight, **_: weight), *self.patches.get(key, [])] for key, w in weights.items()}
+        weights = {key: w for key, w in self.base_weights().items() if key.startswith(filter_prefix or "")}
+        for key, weight in weights.items():
+            if isinstance(weight, LazyTensor):
+                weight.source.identity = self.identity_of(key)
+        return {key: [(weight, as_it_is), *self.patches.get(key, [])] for key, weight in weights.items()}
 
     def model_state_dict(self, filter_prefix: str | None = None) -> dict[str, torch.Tensor]:
         weights = self.lazy_weights(self.patches, self.get_combined_hook_patches(self.forced_hooks))

@@ -25,6 +25,7 @@ class TensorSource:
     """Where a LazyTensor gets its values. A subclass may compute with them without reading them whole."""
 
     copy_of: "TensorSource | None" = None  # the source that this one is an unchanged copy of
+    identity: Callable[[], object] | None = None  # gives what tells its values from any others, for a cache key
 
     def __init__(self, fetch: Callable[[], torch.Tensor], device: torch.device = CPU) -> None:
         self._fetch, self._device = fetch, device
@@ -39,7 +40,7 @@ class TensorSource:
 
     def hold(self, values: torch.Tensor, written: bool) -> None:
         """Take these as the values from now on. They were written to, or somebody has a view of them."""
-        self._held, self.copy_of = values, None
+        self._held, self.copy_of, self.identity = values, None, None
 
     def cast(self, device: torch.device, keeps_dtype: bool) -> "TensorSource | None":
         """Return the source for `tensor.to(...)`, or None if the values must be read now."""

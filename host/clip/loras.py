@@ -1,4 +1,4 @@
-"""A notice for a LoRA whose text-encoder keys change nothing. It stays with the CLIP, so a cache hit gives it too."""
+"""Notices for a LoRA that stock applies in part or not at all. They stay with the CLIP, so a cache hit has them too."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -9,14 +9,16 @@ import comfy.lora
 import folder_paths
 import torch
 
+from ...encoders.lora_keys import is_for_text, layers_in
+from ...engine.values import tensors_in
 from ...errors import TriptychError, quoted
 from ...weights.bundle import open_bundles
+from ..compat import lora_being_applied
 from ..graph import running_node
 from .protocols import Patcher
 
 _ATTACHMENT = "triptych_lora_notices"
-_TEXT_ENCODER_KEY = re.compile(r"lora_(prior_)?te\d?_|text_encoder|te\d?\.")
-_PEFT_KEY = re.compile(r"base_model\.model\.(model\.(language_model\.)?layers|text_model|encoder\.block)\.")
+_MODELS = {"T5": re.compile(r"encoder.block|shared"), "CLIP": re.compile(r"text_model|encoder.layers")}
 
 
 def _file_being_loaded() -> tuple[Collection[str], str | None]:
@@ -46,28 +48,47 @@ def _is_lora(key: Any, patch: Any) -> bool:
     return isinstance(key, str) and not isinstance(patch, list)
 
 
+def _attach(patcher: Patcher, predicate: str) -> None:
+    name = _file_being_loaded()[1]
+    notice = f"The LoRA {quoted(name, 200)} {predicate}" if name else f"A LoRA {predicate}"
+    patcher.set_attachments(_ATTACHMENT, tuple(dict.fromkeys([*lora_notices(patcher), notice])))
+
+
+def note_left_out(patcher: Patcher, lora: Mapping[str, Any], patches: Mapping[Any, Any]) -> None:
+    """Attach a notice on the text-encoder keys of the LoRA of which stock has made no patch."""
+    used = {id(tensor) for patch in patches.values() for tensor in tensors_in(getattr(patch, "weights", patch))}
+    left = [key for key, value in lora.items() if is_for_text(key) and id(value) not in used]
+    left = [key for key in left if not key.endswith((".alpha", ".reshape_weight"))]
+    if left:
+        models = {next((name for name in _MODELS if _MODELS[name].search(key)), "text") for key in left}
+        count = len(layers_in(left)[0]) or len(left)
+        _attach(
+            patcher,
+            f"is not applied whole: ComfyUI left out {count} of its {' and '.join(sorted(models))} layers, such as "
+            f"{quoted(left[0], 100)}. Either that encoder is not loaded here, or ComfyUI does not know these names. "
+            "Triptych Encoder LoRA knows more of them.",
+        )
+
+
 def note_lora(patcher: Patcher, patches: Mapping[Any, Any], accepted: list[Any], strength: float) -> None:
-    """Attach the notice to the patcher, if these patches earn one. `accepted` are the keys that it took."""
+    """Attach a notice to the patcher, if these patches earn one. `accepted` are the keys that it took."""
     if strength == 0 or not all(_is_lora(key, patches[key]) for key in accepted):
         return
-    weights = patcher.model.state_dict() if accepted else {}
+    weights, (lora, made) = patcher.model.state_dict() if accepted else {}, lora_being_applied()
     if any(_changes(patches[key], key, weights[key].shape) for key in accepted):
+        note_left_out(patcher, lora, made)
         return
-    keys, name = _file_being_loaded()
+    keys = [key for key in lora or _file_being_loaded()[0] if is_for_text(key)]
     if accepted:
         cause = "is empty, or was made for an encoder of another size"
-    elif any(_TEXT_ENCODER_KEY.match(key) for key in keys):
-        cause = "was made for an encoder that is not loaded here"
-    elif any(_PEFT_KEY.match(key) for key in keys):
+    elif any(key.startswith("base_model.model.") for key in keys):
         cause = "is saved in PEFT's form, which Load LoRA does not read"
+    elif keys:
+        cause = "was made for an encoder that is not loaded here, or has names that only Triptych Encoder LoRA knows"
     else:
         return
-    subject = f"The LoRA {quoted(name, 200)}" if name else "A LoRA"
-    notice = (
-        f"{subject} changes nothing in the text encoder: its text part {cause}. "
-        "Use a LoRA that was made for this model and for ComfyUI, or set its strength_clip to 0."
-    )
-    patcher.set_attachments(_ATTACHMENT, (*lora_notices(patcher), notice))
+    advice = "Use a LoRA that was made for this model and for ComfyUI, or set its strength_clip to 0."
+    _attach(patcher, f"changes nothing in the text encoder: its text part {cause}. {advice}")
 
 
 def lora_notices(patcher: Patcher) -> tuple[str, ...]:

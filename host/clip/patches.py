@@ -11,13 +11,16 @@ import comfy.float
 import comfy.lora
 import torch
 
+from ...encoders.edits import Edits
 from ...engine.hashing import NoIdentity, digest, tensor_bytes
 from ...engine.values import map_leaves, map_tensors
 from ...errors import FinalError, missing_package
+from ...model_management import FP8
+from .lazy import LazyTensor
 from .protocols import PatchLists
 
 
-def _tensor_digest(tensor: torch.Tensor) -> str:
+def tensor_digest(tensor: torch.Tensor) -> str:
     """Hash a LoRA's tensor. That is done for each call, since nothing else shows a write, so it must be quick."""
     try:
         import xxhash
@@ -26,14 +29,35 @@ def _tensor_digest(tensor: torch.Tensor) -> str:
     return f"{tensor.dtype}{list(tensor.shape)}{xxhash.xxh3_128_hexdigest(tensor_bytes(tensor).data)}"
 
 
+def as_it_is(weight: torch.Tensor, **options: Any) -> torch.Tensor:
+    """A merge takes each weight with a function that decodes it. Ours are decoded as they are read."""
+    return weight
+
+
 def _content(leaf: Any) -> object:
+    if leaf is as_it_is:
+        return None
+    if isinstance(leaf, LazyTensor) and leaf.source.identity is not None:
+        return leaf.source.identity()
     if isinstance(leaf, torch.Tensor):
         if type(leaf) not in (torch.Tensor, torch.nn.Parameter):
             raise NoIdentity("one of its patches is a tensor of an unknown kind")
-        return _tensor_digest(leaf)
+        return tensor_digest(leaf)
     if type(leaf).__module__.startswith("comfy.weight_adapter.") and hasattr(leaf, "weights"):
         return type(leaf).__name__, map_leaves(leaf.weights, _content)
     return leaf
+
+
+def _merges_stocks_weights(patches: list[Any]) -> bool:
+    merges = [patch[1] for patch in patches if isinstance(patch[1], list)]  # each has a weight, then its patches
+    return any(merge[0][1] is not as_it_is or _merges_stocks_weights(merge[1:]) for merge in merges)
+
+
+def content_of(patches: list[Any]) -> object:
+    """Return one weight's patches as plain values, or raise NoIdentity."""
+    if _merges_stocks_weights(patches):  # a whole model would have to be hashed for each call
+        raise NoIdentity("it is merged with a model that ComfyUI loaded. Load that one with Triptych too")
+    return map_leaves(patches, _content)
 
 
 @dataclass(frozen=True)
@@ -42,12 +66,10 @@ class HostPatches:
     ordinary: PatchLists
     hooks: PatchLists
     wrappers: PatchLists = field(default_factory=dict)  # functions of the patched weight
+    edits: Edits = Edits(())  # the encoder's own, which come first
 
     def _content_of(self, key: str) -> str:
-        patches = [*self.ordinary.get(key, ()), *self.hooks.get(key, ())]
-        if any(isinstance(patch[1], list) for patch in patches):  # a merge holds a whole model
-            raise NoIdentity("it is merged with another model")
-        return digest(map_leaves([self.ordinary.get(key), self.hooks.get(key)], _content))
+        return digest([content_of(patches.get(key, [])) for patches in (self.ordinary, self.hooks)])
 
     @cached_property
     def _contents(self) -> dict[str, str] | NoIdentity:
@@ -55,7 +77,8 @@ class HostPatches:
         try:
             if self.wrappers:
                 raise NoIdentity("another node wraps its weights in functions")
-            return {key: self._content_of(key) for key in sorted({*self.ordinary, *self.hooks})}
+            contents = {key: self._content_of(key) for key in sorted({*self.ordinary, *self.hooks})}
+            return {**contents, self.prefix: digest(self.edits.identity)}
         except NoIdentity as reason:
             return reason
 
@@ -68,8 +91,11 @@ class HostPatches:
         """A hash of the patches' content. ComfyUI's patches_uuid is random, and ignores hooks' strength."""
         return digest(self._contents) if isinstance(self._contents, dict) else None
 
-    def __contains__(self, name: str) -> bool:
+    def _is_patched(self, name: str) -> bool:
         return any(self.prefix + name in lists for lists in (self.ordinary, self.hooks, self.wrappers))
+
+    def __contains__(self, name: str) -> bool:
+        return self._is_patched(name) or name in self.edits
 
     def low_rank(self, name: str) -> list[tuple[torch.Tensor, torch.Tensor, float]] | None:
         """Return (up, down, factor) for each patch of this weight, or None unless all are plain LoRAs."""
@@ -89,11 +115,11 @@ class HostPatches:
         return found
 
     def apply(self, name: str, weight: torch.Tensor, storage: torch.dtype) -> torch.Tensor:
-        key = self.prefix + name
+        key, weight = self.prefix + name, self.edits.apply(name, weight, torch.float32)
         originals = {key: [(weight.clone(), None)]} if key in self.hooks else None  # for model_as_lora
         for patches in (self.ordinary, self.hooks):
-            if key in patches:
-                weight = comfy.lora.calculate_weight(patches[key], weight, key, original_weights=originals)
+            if key in patches or (patches is self.ordinary and name in self.edits):
+                weight = comfy.lora.calculate_weight(patches.get(key, []), weight, key, original_weights=originals)
                 # Stock puts a patched weight back into its storage dtype, seeding fp8's rounding by the key.
                 weight.copy_(comfy.float.stochastic_rounding(weight, storage, seed=zlib.crc32(key.encode())))
         for wrapper in self.wrappers.get(key, ()):
@@ -103,14 +129,29 @@ class HostPatches:
             raise FinalError("A LoRA's file changed while the prompt was being encoded. Run the workflow again.")
         return weight
 
+    def apply_to_rows(
+        self, name: str, values: torch.Tensor, rows: torch.Tensor, storage: torch.dtype
+    ) -> torch.Tensor | None:
+        """Stock's patches, and its random rounding to fp8, need the whole table."""
+        if self._is_patched(name) or storage in FP8:
+            return None
+        return self.edits.apply_to_rows(name, values, rows, storage)
 
-def patches_for(prefix: str, *patches: Mapping[str, list[Any]]) -> HostPatches | None:
-    """Pick one encoder's share of the ordinary patches, the hooks' patches and, if given, the weight wrappers."""
-    own = [{key: lists[key] for key in lists if key.startswith(prefix)} for lists in patches]
-    return HostPatches(prefix, *own) if any(own) else None
+
+def patches_for(
+    prefix: str, ordinary: PatchLists, hooks: PatchLists, wrappers: PatchLists | None = None, edits: Edits | None = None
+) -> HostPatches | None:
+    """Pick one encoder's share of the ordinary patches, the hooks' patches and the weight wrappers."""
+    ordinary, hooks, wrappers = (
+        {key: lists[key] for key in lists if key.startswith(prefix)} for lists in (ordinary, hooks, wrappers or {})
+    )
+    if ordinary or hooks or wrappers or edits:
+        return HostPatches(prefix, ordinary, hooks, wrappers, edits or Edits(()))
+    return None
 
 
-def _copied(patch: Any) -> Any:
+def copied(patch: Any) -> Any:
+    """Return one patch with tensors of its own."""
     if hasattr(patch, "weights"):
         patch = copy.copy(patch)
         patch.weights = map_tensors(patch.weights, torch.Tensor.clone)
@@ -125,6 +166,6 @@ def with_own_tensors(patches: Mapping[Any, Any], keys: Collection[str]) -> dict[
     smaller file had been copied over it by then.
     """
     return {
-        key: _copied(patch) if (key if isinstance(key, str) else key[0]) in keys else patch
+        key: copied(patch) if (key if isinstance(key, str) else key[0]) in keys else patch
         for key, patch in patches.items()
     }

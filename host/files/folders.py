@@ -80,13 +80,13 @@ def new_slider(name: str) -> Path:
     return _new_file(roots(SLIDERS)[0], name, ".gguf")
 
 
-def _saved_encoders() -> Path:
+def saved_encoders() -> Path:
     """output/clip, which ComfyUI counts among its text-encoder folders."""
     return Path(folder_paths.get_output_directory(), "clip")
 
 
 def new_encoder(name: str, extension: str) -> Path:
-    return _new_file(_saved_encoders(), name, extension)
+    return _new_file(saved_encoders(), name, extension)
 
 
 def saved_as(destination: Path) -> list[Path]:
@@ -99,9 +99,9 @@ def saved_as(destination: Path) -> list[Path]:
 
 def check_name_is_free(destination: Path) -> None:
     """Refuse a name that another folder has: the loaders know a file by its name alone, and would open that one."""
-    relative = destination.relative_to(_saved_encoders())
+    relative = destination.relative_to(saved_encoders())
     for root in roots(ENCODERS):
-        if real_path(root) != real_path(_saved_encoders()) and (taken := saved_as(root / relative)):
+        if real_path(root) != real_path(saved_encoders()) and (taken := saved_as(root / relative)):
             raise TriptychError(
                 f"{taken[0].name} is already in {taken[0].parent}, and the loaders would open that file instead of "
                 "the new one. Choose another name."

@@ -1,12 +1,12 @@
 """Triptych Encode and Triptych Inspect on a CLIP that has stock's tokenizer: a hosted one, or stock's own."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import comfy.sd
 
-from ...conditioning.prompts import UNUSED_MAIN_TEXT, Controls
+from ...conditioning.prompts import NOTHING_IS_ON, UNUSED_MAIN_TEXT, Controls, control_notices
 from ...conditioning.view import chunk_view, token_count
 from ...configs.known_models import title_of
 from ...errors import TriptychError
@@ -15,7 +15,9 @@ from ...tokenizers.chunking import Token
 from ...tokenizers.syntax import check_prompt, parse
 from ..clip.protocols import Clip
 from ..files import folders
+from .call import ENCODE
 from .clip import HostedCLIP
+from .parts import encoders_of, part_of
 from .prompts import (
     check_syntax,
     chunk_lists,
@@ -26,11 +28,12 @@ from .prompts import (
     used_keys,
     weights_in,
 )
+from .strengths import scaled, scaled_conditioning
 
 _USE_OUR_LOADERS = "load the encoders one by one, and join them with Triptych SD3 or Triptych Combine."
 
 
-def _check_is_clip(clip: object) -> None:
+def check_is_clip(clip: object) -> None:
     if not isinstance(clip, comfy.sd.CLIP):
         raise TriptychError(
             "clip is not connected to a text encoder. Connect the CLIP output of a loader that has one."
@@ -64,43 +67,49 @@ def _tokens(clip: Clip, text: str, syntax: str) -> Any:
     return tokens
 
 
-def _part_of(key: str) -> str:
-    if key in ("l", "g"):
-        return f"clip_{key}"
-    return "t5" if "t5" in key else "llm"
-
-
-def _refuse_what_cannot_apply(controls: Controls, parts: Collection[str], tokens: Any) -> None:
-    """Raise for a weighting or strength that would change the result, since stock's CLIP knows neither."""
-    if controls.weighting != "comfy" and any(weight != 1 for weight in weights_in(tokens)):
-        raise TriptychError(
-            f"This CLIP cannot apply the {controls.weighting} weighting. Set weighting to comfy, or {_USE_OUR_LOADERS}"
-        )
-    for part in (part for part, strength in controls.strengths.items() if strength != 1):
-        if part in parts or not parts:
-            raise TriptychError(f"This CLIP cannot apply {part}_strength. Set it to 1, or {_USE_OUR_LOADERS}")
-        notify(f"{part}_strength is not used: this CLIP has no such encoder.")
+def _encoded(clip: Clip, tokens: Any, strengths: Mapping[str, float]) -> Any:
+    """Return the conditioning, with the output of each part multiplied by its strength."""
+    encoders = encoders_of(clip.cond_stage_model)
+    by_module = {name: strengths[part_of(name)] for name in encoders if strengths.get(part_of(name), 1) != 1}
+    if not by_module:
+        return clip.encode_from_tokens_scheduled(tokens)
+    if len(encoders) == 1:  # so no strength is a new pass, and no model that norms its encoder's output undoes it
+        return scaled_conditioning(clip.encode_from_tokens_scheduled(tokens), *by_module.values())
+    if any(f"{name}.{ENCODE}" in clip.patcher.object_patches for name in by_module):
+        raise TriptychError("Another node has taken over this CLIP's encoders. Set their strengths to 1.")
+    if isinstance(clip, HostedCLIP):
+        return clip.encode_with_strengths(tokens, by_module)
+    with scaled(clip.cond_stage_model, by_module):
+        return clip.encode_from_tokens_scheduled(tokens)
 
 
 def encode(clip: Clip, text: str, controls: Controls) -> tuple[Any, list[str], list[str]]:
     """Return the conditioning, the report's lines, and the notices."""
-    _check_is_clip(clip)
+    check_is_clip(clip)
     with gathering() as notices:
         tokens = _tokens(clip, text, controls.syntax)
         for part, own_text in controls.texts.items():
-            keys = [key for key in used_keys(clip, tokens) if _part_of(key) == part]
+            keys = [key for key in used_keys(clip, tokens) if part_of(key) == part]
             if not keys:
                 notify(f"{part}_text is not used: this CLIP has no such encoder.")
             for key in keys:
                 tokens[key] = _tokens(clip, own_text, controls.syntax)[key]
-        parts = {_part_of(key) for key in used_keys(clip, tokens)}
+        parts = {part_of(key) for key in used_keys(clip, tokens)}
         if parts and parts <= controls.texts.keys() and text.strip() and text not in controls.texts.values():
             notify(UNUSED_MAIN_TEXT)
         if controls.texts and {"l", "g"} <= tokens.keys():  # they are joined row by row
             count, empty = max(len(tokens["l"]), len(tokens["g"])), _tokens(clip, "", "comfy")
             tokens |= {key: tokens[key] + empty[key] * (count - len(tokens[key])) for key in ("l", "g")}
-        _refuse_what_cannot_apply(controls, parts, tokens)
-    conditioning = clip.encode_from_tokens_scheduled(tokens)
+        if controls.weighting != "comfy" and any(weight != 1 for weight in weights_in(tokens)):
+            raise TriptychError(
+                f"This CLIP cannot apply the {controls.weighting} weighting. Set weighting to comfy, or "
+                f"{_USE_OUR_LOADERS}"
+            )
+        held = set(map(part_of, encoders_of(clip.cond_stage_model)))
+        notify(*control_notices(controls, held))
+        if held and not any(controls.strengths.get(part, 1) for part in held):
+            notify(NOTHING_IS_ON)
+    conditioning = _encoded(clip, tokens, controls.strengths)
     lines = [f"{encoder['name']}: {token_count(encoder)} tokens" for encoder in _shown(clip, tokens)]
     if isinstance(clip, HostedCLIP):
         return conditioning, [*lines, str(clip.stats)], [*notices, *clip.stats.notices]
@@ -153,7 +162,7 @@ def _shown(clip: Clip, tokens: Any) -> list[dict[str, Any]]:
 
 def token_view(clip: Clip, text: str, syntax: str) -> dict[str, Any]:
     """Return each encoder's tokens, in the form of conditioning/view.py."""
-    _check_is_clip(clip)
+    check_is_clip(clip)
     with gathering(logged=False) as notices:
         tokens = _tokens(clip, text, syntax)
     return {"encoders": _shown(clip, tokens), "notices": notices}

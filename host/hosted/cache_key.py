@@ -13,6 +13,7 @@ from . import code
 from .call import Call, Invocation
 from .request import LoadRequest
 from .snapshot import Change, Snapshot
+from .steering import sliders_of
 from .streaming.skeleton import Skeleton
 
 
@@ -54,4 +55,7 @@ class ModelKey:
         patched = patches and (patches.digest, holder, code.describe_patching())
         settings = sorted(repr((change.place, change.name, change.after)) for change in changes)
         numerics = _numerics(call.patcher.load_device)
-        return digest(call.code, self._request.identity, self._built, settings, numerics, invocation.path, patched)
+        sliders = {path: steering.digest for path, steering in sliders_of(call.patcher, invocation.path).items()}
+        strengths = {} if invocation.path else dict(call.strengths)  # they act on what an encoder's `encode` returns
+        changed = settings, patched, sliders, strengths
+        return digest(call.code, self._request.identity, self._built, numerics, invocation.path, changed)

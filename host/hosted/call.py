@@ -1,8 +1,8 @@
 """The state of one call of a hosted CLIP, and the calls of the model's own methods that it leads to."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ class Call:
     patcher: Patcher
     clip: Clip | None = None
     public: Callable[[Clip], Any] | None = None  # makes the same public call on another CLIP
+    strengths: Mapping[str, float] = field(default_factory=dict)  # Triptych Encode's, by the encoder's module
     code: str | None = None  # a hash of the code that the model runs, once it has been taken
     running: torch.nn.Module | None = None  # the model that a pass is running on: the skeleton, or stock's
     has_loaded: bool = False  # whether stock has been asked to load its weights

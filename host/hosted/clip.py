@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,6 +13,7 @@ import comfy.model_patcher
 import comfy.sd
 import torch
 
+from ...engine.hashing import NoIdentity
 from ...engine.stats import CallStats, measuring
 from ...errors import FinalError, TriptychError
 from ...model_management import CPU
@@ -33,8 +34,17 @@ from .call import Call
 from .model import HostedModel
 from .prompts import check_syntax, length_notices, prompt_notices
 from .request import LoadRequest
+from .steering import slider_would_be_lost, sliders_of, steered
 from .stock_clip import injected
 from .streaming.skeleton import build_skeleton
+from .streaming.weights import Streaming
+from .strengths import scaled
+
+
+def _identity_of(request: LoadRequest, streaming: Streaming, key: str) -> object:
+    if key in streaming.held:
+        raise NoIdentity("it is merged with a model whose weights another node has changed or kept")
+    return request.identity, key, streaming.numerics.storage_of(key)
 
 
 class HostedPatcher(BindingPatcher):
@@ -44,6 +54,7 @@ class HostedPatcher(BindingPatcher):
 
     def use_patches(self, hooks: PatchLists) -> None:
         self.hosted.skeleton.streaming.patches = patches_for("", self.patches, hooks, self.weight_wrapper_patches)
+        self.hosted.skeleton.streaming.steered = tuple(f"{path}." for path in sliders_of(self))
         self.hosted.bound = adopted(HostedPatcher, self)  # a copy, so that the model keeps no node's patcher alive
         self.hosted.bound.parent = None
 
@@ -57,6 +68,9 @@ class HostedPatcher(BindingPatcher):
 
         state = self.model.state_dict()
         return {key: lazy(key, held) for key, held in state.items() if key not in streaming.missing.shapes}
+
+    def identity_of(self, key: str) -> Callable[[], object]:
+        return partial(_identity_of, self.hosted.request, self.hosted.skeleton.streaming, key)
 
 
 @dataclass(frozen=True)
@@ -95,11 +109,19 @@ class HostedCLIP(BindingCLIP):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Become stock's plain CLIP if a pack puts in a patcher of its own: ComfyUI must then load that one."""
+        is_a_packs = name == "patcher" and not isinstance(value, HostedPatcher)
+        if is_a_packs:
+            self._refuse_sliders("Another node replaces this CLIP's patcher")
         super().__setattr__(name, value)
-        if name == "patcher" and not isinstance(value, HostedPatcher):
+        if is_a_packs:
             self.__class__ = comfy.sd.CLIP
 
+    def _refuse_sliders(self, action: str) -> None:
+        if sliders_of(self.patcher):
+            raise slider_would_be_lost(action)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Clip:
+        self._refuse_sliders("Another node copies this CLIP")
         return self._on_stock(Call(self.patcher, self), copy.deepcopy)
 
     def get_models(self) -> list[Patcher]:
@@ -129,20 +151,25 @@ class HostedCLIP(BindingCLIP):
         with injected(self.patcher):
             return self.patcher.hosted.stock.run(call, self.patcher.hosted.changes(), use)
 
-    def _public(self, name: str, *args: Any, **kwargs: Any) -> Any:
+    def _public(self, name: str, strengths: Mapping[str, float], /, *args: Any, **kwargs: Any) -> Any:
         """Run one of stock's public methods on this CLIP, and tell the node what happened."""
         hosted, ours = self.patcher.hosted, partial(getattr(super(), name), *args, **kwargs)
         if hosted.current_call is not None:  # one public method calls another
             return ours()
         public = methodcaller(name, *args, **kwargs)
-        call, pending, self._pending = Call(self.patcher, self, public), self._pending, _PendingNotices()
-        with gathering() as notices, measuring() as stats:
+        call, pending, self._pending = Call(self.patcher, self, public, strengths), self._pending, _PendingNotices()
+
+        def by_stock(clip: Clip) -> Any:
+            with steered(clip.cond_stage_model, call.patcher, clip.patcher.load_device):
+                return public(clip)
+
+        with gathering() as notices, measuring() as stats, scaled(self.cond_stage_model, strengths):
             if pending.node == running_context():
                 notify(*pending.on_text, *pending.on_media)
             notify(*lora_notices(self.patcher))
             if self.cond_stage_model is not hosted.root:  # its copies of our encoders never reach `choose_route`
                 notify(f"{hosted.request.label} is not cached: another node has put a model of its own in this CLIP.")
-            result = hosted.serve(call, ours, partial(self._on_stock, call, public))
+            result = hosted.serve(call, ours, partial(self._on_stock, call, by_stock))
             with guarded("checking the prompt's length"):
                 notify(*length_notices(self.tokenizer, result))
         self.stats = replace(stats, notices=notices)
@@ -155,10 +182,14 @@ class HostedCLIP(BindingCLIP):
         return result
 
     def encode_from_tokens(self, *args: Any, **kwargs: Any) -> Any:
-        return self._public("encode_from_tokens", *args, **kwargs)
+        return self._public("encode_from_tokens", {}, *args, **kwargs)
 
     def encode_from_tokens_scheduled(self, *args: Any, **kwargs: Any) -> Any:
-        return self._public("encode_from_tokens_scheduled", *args, **kwargs)
+        return self._public("encode_from_tokens_scheduled", {}, *args, **kwargs)
+
+    def encode_with_strengths(self, tokens: Any, strengths: Mapping[str, float]) -> Any:
+        """Return a conditioning in which the output of each of these modules is multiplied by its strength."""
+        return self._public("encode_from_tokens_scheduled", strengths, tokens)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         self._pending = replace(self._pending, on_text=())  # an instruction to a language model is no image prompt
@@ -168,7 +199,7 @@ class HostedCLIP(BindingCLIP):
                 f"{self.patcher.hosted.request.label} cannot write text: it only encodes prompts. "
                 "For this node, load a language model such as Qwen3.5, Qwen3-VL or Gemma 4."
             )
-        return self._public("generate", *args, **kwargs)
+        return self._public("generate", {}, *args, **kwargs)
 
     def get_sd(self) -> dict[str, torch.Tensor]:
         """Return the patched weights. Those of a quantised file come from stock, which saves them in their format."""
@@ -177,6 +208,7 @@ class HostedCLIP(BindingCLIP):
             clip.load_model()
             return getattr(clip, "state_dict_for_saving", clip.get_sd)()
 
+        self._refuse_sliders("This node takes the CLIP's weights")
         weights = self.patcher.hosted.skeleton.streaming.source.weights.values()
         if any(weight.format.plain_dtype is None for weight in weights):
             with suppress(TriptychError):  # stock cannot read the file, or misreads it
@@ -184,6 +216,7 @@ class HostedCLIP(BindingCLIP):
         return super().get_sd()
 
     def get_key_patches(self) -> Any:
+        self._refuse_sliders("This node takes the CLIP's weights")
         if self.patcher.hosted.skeleton.unstreamable:
             return self._on_stock(Call(self.patcher, self), methodcaller("get_key_patches"))
         return super().get_key_patches()

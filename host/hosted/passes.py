@@ -20,6 +20,7 @@ from .call import Call, Invocation
 from .checks import check_result, may_skip_blocks
 from .route import Route
 from .snapshot import applied
+from .steering import sliders_of, steered
 from .stock_clip import injected
 from .streaming.weights import Pass
 
@@ -40,7 +41,9 @@ def _run_on(root: torch.nn.Module, device: torch.device, call: Call, invocation:
         if route.shortcuts and route.key and device == call.patcher.load_device and selfcheck.is_sound(device):
             from .shortcuts.applying import shortcuts
 
-            tokens = stack.enter_context(shortcuts(route.key, module, tokens, invocation.generates))
+            keeps_norm = any(steering.normed for steering in sliders_of(call.patcher, invocation.path).values())
+            tokens = stack.enter_context(shortcuts(route.key, module, tokens, invocation.generates, keeps_norm))
+        stack.enter_context(steered(root, call.patcher, device))  # last, since the shortcuts give way to any hook
         return invocation.run_on(root, tokens)
 
 

@@ -22,6 +22,7 @@ from .request import LoadRequest
 from .snapshot import Change, applied
 from .streaming.missing import Missing
 from .streaming.skeleton import Skeleton
+from .strengths import scaled
 
 _SET_BY_NODES = ("patches", "weight_wrapper_patches", "hook_patches", "model_options")  # on a patcher
 
@@ -127,6 +128,7 @@ class StockClip:
                 stack.callback(clip.patcher.unpatch_hooks)
             with (
                 applied(changes, root),
+                scaled(root, call.strengths),
                 compat.in_use_by_this_run(clip.patcher),
                 compat.replaced(call, "running", root),
             ):

@@ -1,6 +1,8 @@
 """The CLIP that Triptych SD3 and Triptych Combine give."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,14 +10,16 @@ import comfy.sd
 import torch
 
 from ...conditioning.pipeline import Pipeline
+from ...encoders.encoder import Encoder
 from ...engine.stats import measuring
 from ...errors import TriptychError
 from ..clip.binding import BUILD_DEVICE, BindingCLIP, BindingPatcher, adopted_clip, not_dynamic
 from ..clip.loras import lora_notices
 from ..clip.protocols import PatchLists
 from ..ui.report import report_call
-from .skeleton import ENCODE, Binding, TriptychEncoders, skeleton_for, unsupported
+from .skeleton import ENCODE, TriptychEncoders, skeleton_for
 from .tokenizer import Tokenizer
+from .weights import Binding, exported_weights, identity_of, unsupported
 
 
 class NativePatcher(BindingPatcher):
@@ -37,7 +41,13 @@ class NativePatcher(BindingPatcher):
 
     def lazy_weights(self, patches: PatchLists, hooks: PatchLists) -> dict[str, torch.Tensor]:
         binding = self._binding(patches, hooks)
-        return {key: w for child in self.model.encoders() for key, w in child.lazy_weights(binding).items()}
+        return exported_weights(self.model.pipeline, binding)
+
+    def base_weights(self) -> dict[str, torch.Tensor]:
+        return exported_weights(self.model.pipeline, self._binding({}, {}), rounds_edits=False)
+
+    def identity_of(self, key: str) -> Callable[[], object]:
+        return partial(identity_of, self.model.pipeline, key)
 
 
 class TriptychCLIP(BindingCLIP):
@@ -63,6 +73,15 @@ class TriptychCLIP(BindingCLIP):
         if self.patcher.forced_hooks is None or not self.use_clip_schedule:  # stock then calls the method above
             return super().encode_from_tokens_scheduled(*args, **kwargs)
         return self._reported(super().encode_from_tokens_scheduled, *args, **kwargs)
+
+    def with_encoder(self, key: str, encoder: Encoder) -> "TriptychCLIP":
+        """Return a clone, with all its patches, in which this handle of the same file has the slot."""
+        pipeline, clone = self.cond_stage_model.pipeline, self.clone()
+        bound = replace(pipeline.encoders[key], encoder=encoder)
+        built = new_clip(replace(pipeline, encoders={**pipeline.encoders, key: bound})).patcher
+        clone.patcher.model, clone.patcher.parent = built.model, None
+        clone.patcher.cached_patcher_init = built.cached_patcher_init
+        return clone
 
     def load_sd(self, *args: Any, **kwargs: Any) -> None:
         self.cond_stage_model.load_sd()

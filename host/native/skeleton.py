@@ -1,55 +1,44 @@
-"""ComfyUI's `cond_stage_model`: meta parameters under the host's names, from which it derives its LoRA keys.
+"""ComfyUI's `cond_stage_model` for our own encoders. It passes for stock's class, and has lazy parameters under
+stock's names, from which ComfyUI derives its LoRA keys."""
 
-The parameters hold nothing, so code that we did not foresee raises instead of using unpatched weights.
-"""
-
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import comfy.model_management as management
 import torch
-from comfy.sdxl_clip import SDXLClipModel, SDXLRefinerClipModel
+import torch.nn.functional as F
 
 from ...conditioning.bound import BoundEncoder, Pairs
 from ...conditioning.pipeline import Overrides, Pipeline, TokenDict
 from ...conditioning.weighting import EncoderOutput, encode_prompts
-from ...engine.linear import Weights
-from ...engine.runtime import Runtime
 from ...engine.stats import note_result
-from ...errors import TriptychError
 from ...notices import gathering, notify
-from ..clip.lazy import LazyTensor, TensorSource
-from ..clip.patches import patches_for
-from ..clip.protocols import PatchLists
-from ..runtime import host_runtime
+from ..clip.patches import HostPatches
 from ..ui.messages import show_on_node
+from .stock_classes import passing_for_stock
+from .weights import Binding, parameters_of, unsupported
 
 ENCODE = "encode_token_weights"
 
 
-def unsupported(what: str) -> TriptychError:
-    return TriptychError(f"Triptych's CLIP cannot do {what}. Use ComfyUI's own loader for this workflow.")
-
-
-@dataclass
-class Binding:
-    """The state of the clone that was bound last. It holds no patcher, or ComfyUI would see a leak."""
-
-    patches: PatchLists = field(default_factory=dict)
-    hooks: PatchLists = field(default_factory=dict)
-    device: torch.device | None = None  # set when a node moved the CLIP
-    notices: tuple[str, ...] = ()  # about its LoRAs
-
-    def runtime(self, *encoders: BoundEncoder) -> Runtime:
-        found = {m.slot.key: patches_for(f"{m.slot.module}.transformer.", self.patches, self.hooks) for m in encoders}
-        return host_runtime(self.device, {key: patches for key, patches in found.items() if patches})
-
-
 class _Level(torch.nn.Module):
+    get_input_embeddings: Callable[[], torch.nn.Module]
+
     def __getitem__(self, index: int) -> torch.nn.Module:
         return self.get_submodule(str(index))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise unsupported("running one of its layers alone")
+
+
+class _Table(torch.nn.Module):
+    """The token embeddings, in which packs look up tokens."""
+
+    weight: torch.Tensor
+
+    def forward(self, ids: torch.Tensor, out_dtype: torch.dtype | None = None) -> torch.Tensor:
+        return F.embedding(ids.cpu(), self.weight).to(ids.device, out_dtype)
 
 
 class _Options(torch.nn.Module):
@@ -72,6 +61,9 @@ class _Options(torch.nn.Module):
     def load_sd(self, *args: Any) -> None:
         raise unsupported("loading other weights into it")
 
+    def generate(self, *args: Any, **kwargs: Any) -> None:
+        raise unsupported("text generation")
+
 
 class Child(_Options):
     """One encoder. Packs call it directly, or replace its encode_token_weights."""
@@ -83,17 +75,17 @@ class Child(_Options):
         self.num_layers = encoder.architecture.depth
         ids = {"start": slot.start, "end": slot.end, "pad": slot.pad}
         self.special_tokens = {name: token for name, token in ids.items() if token is not None}
-        storage = encoder.resolve(host_runtime(), slot.storage)[1].storage
-        for name, weight in encoder.checkpoint.weights.items():
-            plain = weight.format.plain_dtype
-            empty = torch.empty(weight.shape, dtype=(storage or plain) if plain else torch.float32, device="meta")
-            *path, leaf = f"transformer.{name}".split(".")
-            level: Any = self
-            for step in path:
+        table, self.transformer = _Table(), _Level()
+        self.transformer.get_input_embeddings = lambda: table
+        for name, parameter in parameters_of(bound, binding).items():
+            *path, leaf = name.split(".")
+            level: Any = self.transformer
+            for count, step in enumerate(path, 1):
                 if step not in level._modules:
-                    level.add_module(step, _Level())
+                    is_table = count == len(path) and name == encoder.architecture.embeddings
+                    level.add_module(step, table if is_table else _Level())
                 level = level._modules[step]
-            level.register_parameter(leaf, torch.nn.Parameter(empty, requires_grad=False))
+            level._parameters[leaf] = parameter
 
     def encode_token_weights(self, chunks: Sequence[Pairs]) -> tuple[Any, ...]:
         bound, target = self.bound, management.intermediate_device()
@@ -103,26 +95,6 @@ class Child(_Options):
             None if t is None else t.to(target) for t in (output.hidden, output.pooled, output.mask)
         )
         return (hidden, pooled, {"attention_mask": mask}) if bound.slot.mask_output else (hidden, pooled)
-
-    def lazy_weights(self, binding: Binding) -> dict[str, torch.Tensor]:
-        """Return the weights under ComfyUI's keys, with the binding's patches."""
-        bound = self.bound
-        runtime, checkpoint = binding.runtime(bound), bound.encoder.checkpoint
-        if bound.encoder.steering:
-            raise unsupported("merging or saving with a slider, which is not part of the weights")
-        numerics = bound.encoder.resolve(runtime, bound.slot.storage)[1]
-
-        def read(name: str) -> torch.Tensor:
-            with checkpoint.bundle.files() as files:
-                patches = runtime.patches.get(bound.slot.key)
-                return Weights(checkpoint.weight_set, files, numerics, patches).tensor(name)
-
-        return {
-            f"{bound.slot.module}.{name}": LazyTensor.of(
-                meta.shape, meta.dtype, TensorSource(partial(read, name.removeprefix("transformer.")))
-            )
-            for name, meta in self.named_parameters()
-        }
 
 
 def _replaced(child: Child, chunks: Sequence[Pairs]) -> EncoderOutput:
@@ -147,13 +119,25 @@ class TriptychEncoders(_Options):
     def encoders(self) -> list[Child]:
         return [child for child in self.children() if isinstance(child, Child)]
 
+    @cached_property
+    def _state(self) -> dict[str, Any]:
+        return torch.nn.Module.state_dict(self)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Walk the parameters only once. A merge asks for all of them again for each weight that it adds."""
+        return torch.nn.Module.state_dict(self, *args, **kwargs) if args or kwargs else dict(self._state)
+
     def encode_token_weights(self, tokens: TokenDict) -> tuple[Any, ...]:
         replaced = {c.bound.slot.key: partial(_replaced, c) for c in self.encoders() if ENCODE in vars(c)}
         layers = {key: self.layer_of(bound) for key, bound in self.pipeline.encoders.items()}
         overrides = Overrides(layers, self.options.get("projected_pooled"), replaced)
-        out = self.pipeline.encode_tokens(tokens, self.binding.runtime(*self.pipeline.encoders.values()), overrides)
+        runtime = self.binding.runtime(*self.pipeline.encoders.values())
+        out = self.pipeline.encode_tokens(tokens, runtime, overrides)
         with gathering() as about_loras:
             notify(*self.binding.notices)
+            for key, patches in runtime.patches.items():
+                if isinstance(patches, HostPatches) and patches.digest is None:
+                    notify(f"{self.pipeline.encoders[key].encoder.name} is not cached: {patches.why_no_digest}.")
         note_result(out.usage, [*out.notices, *about_loras])
         show_on_node([*out.notices, *about_loras])
         target = management.intermediate_device()
@@ -161,15 +145,5 @@ class TriptychEncoders(_Options):
         return out.cond.to(target), pooled, {name: tensor.to(target) for name, tensor in out.extras.items()}
 
 
-# ComfyUI_ADV_CLIP_emb tells SDXL by these classes, and otherwise silently encodes CLIP-L alone.
-class TriptychSDXL(TriptychEncoders, SDXLClipModel):
-    pass
-
-
-class TriptychSDXLRefiner(TriptychEncoders, SDXLRefinerClipModel):
-    pass
-
-
 def skeleton_for(pipeline: Pipeline) -> TriptychEncoders:
-    classes = {"sdxl": TriptychSDXL, "sdxl_refiner": TriptychSDXLRefiner}
-    return classes.get(pipeline.recipe.name, TriptychEncoders)(pipeline)
+    return passing_for_stock(TriptychEncoders, pipeline.recipe.name)(pipeline)

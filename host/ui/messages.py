@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...engine.stats import CallStats
+from ...notices import notify
 from ..compat import current_run, prompt_server, running_context
 from ..graph import Graph, Job, jobs
 
@@ -27,6 +28,7 @@ class _Message:
     calls: list[tuple[str, CallStats]] = field(default_factory=list)  # each with its model's name
     report: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    for_this_run: list[str] = field(default_factory=list)  # notices that go when the result is reused
     tokens: list[dict[str, Any]] = field(default_factory=list)
     charts: list[dict[str, Any]] = field(default_factory=list)
 
@@ -91,6 +93,13 @@ def show_on_node(notices: Iterable[str]) -> None:
         message.notices = list(dict.fromkeys([*message.notices, *notices]))
 
 
+def show_for_this_run(notice: str) -> None:
+    """Give a notice that stays on the running node only until the next run."""
+    notify(notice)
+    with _running_nodes_message() as message:
+        message.for_this_run.append(notice)
+
+
 def show_report(lines: Iterable[str]) -> None:
     """Add lines to the running node that say what it did."""
     with _running_nodes_message() as message:
@@ -137,8 +146,9 @@ def _line(calls: list[tuple[str, CallStats]], has_run: bool) -> str:
 
 
 def _content(message: _Message, run: str, node: Mapping[str, Any]) -> dict[str, Any]:
-    content = {name: value for name, value in vars(message).items() if name not in ("run", "calls")}
+    content = {name: value for name, value in vars(message).items() if name not in ("run", "calls", "for_this_run")}
     has_run = message.run == run
+    content["notices"] = [notice for notice in message.notices if has_run or notice not in message.for_this_run]
     if message.calls and not (has_run and node.get("class_type") == "TriptychEncode"):  # that has a line for each
         content["report"] = [_line(message.calls, has_run), *(message.report if has_run else ())]
     return content

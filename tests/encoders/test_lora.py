@@ -100,15 +100,14 @@ def test_whatever_takes_an_encoder_honours_its_lora_and_slider(tiny, tmp_path):
     assert not torch.allclose(slider(steered), slider(plain), atol=1e-3)
     assert triptych.compare(expected, patched, ["a fox"]).error < 1e-5
     assert min(triptych.compare(plain, other, ["a fox"]).error for other in (patched, steered)) > 1e-3
-    for encoder in (patched, steered):
-        with pytest.raises(TriptychError, match="Save the encoder without it"):
-            encoder.save(tmp_path / "b.safetensors")
+    with pytest.raises(TriptychError, match="Save the encoder without it"):
+        steered.save(tmp_path / "b.safetensors")
 
 
 def test_each_encoder_takes_its_own_layers(shallow, tmp_path, capsys):
     file = shallow.folder("loras") / shallow.lora()
     encoders = [triptych.load(shallow.path(key)) for key in ("l", "g")]
-    assert [len(encoder.lora(file).loras.updates) for encoder in encoders] == [2, 2]
+    assert [encoder.lora(file).edits[0].changed_layers for encoder in encoders] == [2, 2]
     arguments = ["encode", "a", "--target", "sdxl", "--encoder", shallow.path("l"), "--encoder", shallow.path("g")]
     for value, strengths in ((f"{file}@0.5", (0.5, 0.5)), (f"clip_g={file}", (0, 1))):
         assert run_cli(capsys, *arguments, "--lora", value, "-o", tmp_path / "a.safetensors")[0] == 0
@@ -124,8 +123,11 @@ def test_refusals(tiny, tmp_path):
     stem, tensors = "lora_te_text_model_encoder_layers_0_self_attn_q_proj", load_file(good)
     deeper = {key.replace("_0_", "_9_"): tensor.clone() for key, tensor in tensors.items() if stem in key}
     for message, changed in {
-        "not an ordinary LoRA": {**tensors, f"{stem}.dora_scale": randn(64, 1)},
-        "not an ordinary LoRA.*hada": {f"{stem}.hada_w1_a": randn(64, 4)},
+        "ia3_l.*no part of a kind": {f"{stem}.ia3_l": randn(64, 1)},
+        "lora_B.bias.*no part of a kind": {**tensors, f"{stem}.lora_B.bias": randn(64)},
+        "damaged.*lacks its hada_w1_b": {f"{stem}.hada_w1_a": randn(64, 4)},
+        "damaged.*NaN": {**tensors, f"{stem}.lora_up.weight": randn(64, 4) * torch.nan},
+        "does not fit": {**tensors, f"{stem}.dora_scale": randn(63, 1)},
         "layers_9.*does not fit": tensors | deeper,
         "no layers for": OTHERS,
         "damaged.*ranks": {**tensors, f"{stem}.lora_up.weight": randn(64, 3)},
@@ -139,7 +141,6 @@ def test_refusals(tiny, tmp_path):
         "damaged": lambda: encoder.lora(tmp_path / "cut.safetensors"),
         "could not be read": lambda: encoder.lora(tmp_path / "absent.safetensors"),
         "strength": lambda: encoder.lora(good, "much"),
-        "Save the encoder without it": lambda: encoder.lora(good).save(tmp_path / "b.safetensors"),
     }.items():
         with pytest.raises(TriptychError, match=message):
             call()

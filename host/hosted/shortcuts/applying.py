@@ -6,6 +6,7 @@ model of that class has agreed with the plain pass. They are in place for the le
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,15 +24,18 @@ def _is_watched(module: torch.nn.Module) -> bool:
     return has_own_forward or bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def _decoder_forward(scope: str, encoder: Any, first_position: int, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _decoder_forward(needs: decoder.Needs, encoder: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stand in for the decoder's `forward`. The layer is read now: ACE-Step's root chooses one for each call."""
     uses_last = encoder.layer == "last" or type(encoder).forward is not SDClipModel.forward
-    return decoder.forward(decoder.Needs(scope, uses_last, first_position), model, *args, **kwargs)
+    return decoder.forward(replace(needs, last=uses_last), model, *args, **kwargs)
 
 
 @contextmanager
-def shortcuts(scope: str, top: torch.nn.Module, tokens: Any, generates: bool) -> Iterator[Any]:
-    """Yield the tokens to give to `top`, with its shortcuts in place. `scope` is a key for the model as it is now."""
+def shortcuts(scope: str, top: torch.nn.Module, tokens: Any, generates: bool, keeps_norm: bool) -> Iterator[Any]:
+    """Yield the tokens to give to `top`, with its shortcuts in place. `scope` is a key for the model as it is now.
+
+    `keeps_norm` says that a slider restores the norm of each whole prompt, which it never does in generation.
+    """
     if any(_is_watched(module) for module in top.modules()):
         yield tokens
         return
@@ -43,6 +47,6 @@ def shortcuts(scope: str, top: torch.nn.Module, tokens: Any, generates: bool) ->
             elif padding.zeroes_its_padding(module):
                 stack.enter_context(replaced(module, "forward", partial(padding.without_trailing_padding, module)))
             elif isinstance(module, SDClipModel) and (model := decoder.known_decoder(module)):
-                shortened = partial(_decoder_forward, scope + path, module, first_position, model)
-                stack.enter_context(replaced(model, "forward", shortened))
+                needs = decoder.Needs(scope + path, True, first_position, is_causal=generates or not keeps_norm)
+                stack.enter_context(replaced(model, "forward", partial(_decoder_forward, needs, module, model)))
         yield tokens

@@ -37,6 +37,7 @@ class Needs:
     last: bool  # whether the last block's output is used, or only the intermediate ones
     first_position: int = 0  # where leading padding was left out
     attended_at_once: int = 256  # rows
+    is_causal: bool = True  # whether a row's output depends on no later row, as the prefix cache assumes
 
 
 def _way_of(decoder: Any) -> Any:
@@ -90,7 +91,8 @@ def forward(needs: Needs, decoder: Any, *args: Any, **kwargs: Any) -> Any:
         given["position_ids"] = torch.arange(embeds.shape[1], device=embeds.device)[None] + needs.first_position
     decoder = decoder if caches else _shallower(decoder, needs, given)
     with attention.in_slices(decoder, embeds.shape[1], needs.attended_at_once):
-        if needs.first_position or not _may_reuse_rows(decoder, given):  # there, every position moves with the length
+        # Where leading padding was left out, every position moves with the length.
+        if needs.first_position or not needs.is_causal or not _may_reuse_rows(decoder, given):
             return plain(decoder, **given)
         outputs = (len(decoder.layers), given.get("intermediate_output"), given.get("final_layer_norm_intermediate"))
         prompt = Prompt((needs.scope, embeds.device.type, repr(outputs)), {**given, "config": decoder.config})

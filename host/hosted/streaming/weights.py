@@ -17,6 +17,7 @@ from ....model_management import CPU, Numerics
 from ....weights.weight_set import WeightSet
 from ...clip.patches import HostPatches
 from ...compat import outside_recorded_step
+from ..steering import slider_would_be_lost
 from .missing import Missing
 
 _OWN_USES = 2  # of a held tensor's memory: by the tensor, and by whoever asks
@@ -58,6 +59,7 @@ class Streaming:
     def __init__(self, source: WeightSet, numerics: Numerics, missing: Missing) -> None:
         self.source, self.numerics, self.missing = source, numerics, missing
         self.patches: HostPatches | None = None  # those of the clone that is bound
+        self.steered: tuple[str, ...] = ()  # the prefixes of the keys of that clone's encoders that have sliders
         self.held: dict[str, torch.Tensor] = {}  # parameters that another pack has written to, or has a view of
         self.current: Pass | None = None
         self.device = CPU  # that of the current pass
@@ -165,6 +167,8 @@ class Streaming:
             width = self.missing.shapes[key][0] if some is None else len(some)
             return self.missing.nan(key, (*x.shape[:-1], width), x.device).to(x.dtype)
         current = self.current
+        if current is None and key.startswith(self.steered):
+            raise slider_would_be_lost("Another node runs this encoder's layers itself")
         with self._weights(x.device) as weights:
             if current is None:
                 return self._matmul(x, key, bias, some, weights)
