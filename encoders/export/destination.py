@@ -62,7 +62,7 @@ def earlier_files(destination: Path) -> list[Path]:
 
 
 def check_replaceable(paths: list[Path], checkpoints: list[Checkpoint], overwrite: bool) -> None:
-    sources = [container.stamp.path for checkpoint in checkpoints for container in checkpoint.bundle.containers]
+    sources = [stamp.path for checkpoint in checkpoints for stamp in checkpoint.bundle.stamps if stamp.path.exists()]
     for path in paths:
         if path.is_dir():
             raise TriptychError(f"{path} is a folder. Choose another name.")

@@ -36,15 +36,17 @@ from .prompts import check_syntax, length_notices, prompt_notices
 from .request import LoadRequest
 from .steering import slider_would_be_lost, sliders_of, steered
 from .stock_clip import injected
-from .streaming.skeleton import build_skeleton
-from .streaming.weights import Streaming
+from .streaming.skeleton import Skeleton, build_skeleton
 from .strengths import scaled
 
 
-def _identity_of(request: LoadRequest, streaming: Streaming, key: str) -> object:
-    if key in streaming.held:
+def _identity_of(skeleton: Skeleton, key: str) -> object:
+    """Return a weight's identity. It leaves out the CLIP's other files, which a merge's two sides need not share."""
+    stored, streaming = skeleton.origins.get(key), skeleton.streaming
+    if stored is None or key in streaming.held:
         raise NoIdentity("it is merged with a model whose weights another node has changed or kept")
-    return request.identity, key, streaming.numerics.storage_of(key)
+    files = [stamp.key() for bundle in stored.file.bundles for stamp in bundle.stamps]
+    return files, key, stored.weight.stored.extents, streaming.numerics.storage_of(key)
 
 
 class HostedPatcher(BindingPatcher):
@@ -70,7 +72,7 @@ class HostedPatcher(BindingPatcher):
         return {key: lazy(key, held) for key, held in state.items() if key not in streaming.missing.shapes}
 
     def identity_of(self, key: str) -> Callable[[], object]:
-        return partial(_identity_of, self.hosted.request, self.hosted.skeleton.streaming, key)
+        return partial(_identity_of, self.hosted.skeleton, key)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from ...configs.known_models import title_of
 from ...engine.hashing import NoIdentity
 from ...errors import TriptychError
 from ...notices import gathering
@@ -13,7 +12,7 @@ from ...sliders.making import Probe
 from ...sliders.steering import Blocks, Steering
 from ...tokenizers.syntax import check_prompt
 from .clip import HostedCLIP
-from .parts import encoders_of, part_of
+from .parts import encoders_of, part_of, title_in
 from .prompts import tokenizer_of
 from .steering import blocks_of, set_sliders, sliders_of
 
@@ -21,12 +20,12 @@ from .steering import blocks_of, set_sliders, sliders_of
 def steerable(clip: HostedCLIP) -> dict[str, Blocks]:
     """Return the encoders that can take a slider, by their modules' names."""
     hosted, found = clip.patcher.hosted, {}
-    encoders = encoders_of(hosted.root)
-    for name, encoder in encoders.items():
+    for name, encoder in encoders_of(hosted.root).items():
         is_in_use = encoders_of(clip.cond_stage_model).get(name) == encoder  # or a pack has put in its own
         if is_in_use and (blocks := blocks_of(encoder)) is not None:
-            title = hosted.skeleton.runner.name if len(encoders) == 1 else title_of(name.removeprefix("clip_"))
-            found[name] = Blocks(title, encoder.transformer.get_input_embeddings().weight.shape[1], len(blocks))
+            found[name] = Blocks(
+                title_in(clip, name), encoder.transformer.get_input_embeddings().weight.shape[1], len(blocks)
+            )
     if not found:
         raise TriptychError(
             f"{hosted.skeleton.runner.name} takes no sliders. They work on CLIP, T5, and language models of the "
@@ -70,6 +69,7 @@ def probe_of(clip: HostedCLIP, name: str) -> Probe:
         raise TriptychError(f"{blocks.name} reads its prompts in a way of its own, so no slider can be made for it.")
     before = sliders_of(clip.patcher).get(name, Steering())
     recorder, encoder = _Recorder(before.normed, before.plain), getattr(clip.cond_stage_model, name)
+    is_clip, is_causal = part_of(name).startswith("clip"), part_of(name) != "t5"
     has_layer = clip.layer_idx is not None and -blocks.depth <= clip.layer_idx < blocks.depth
     depth = clip.layer_idx % blocks.depth + 1 if has_layer else blocks.depth
 
@@ -79,17 +79,21 @@ def probe_of(clip: HostedCLIP, name: str) -> Probe:
         return [token for token in (own.start_token, *words, own.end_token) if token is not None]
 
     def run(sequences: list[list[int]]) -> list[torch.Tensor]:
+        # Stock takes sequences of one length, and a CLIP only whole chunks. Padding changes no earlier row but in T5.
+        longest = own.max_length if is_clip else max(map(len, sequences))
+        padded = [ids + [own.pad_token] * (longest - len(ids)) for ids in sequences] if is_causal else sequences
         states: dict[int, Any] = {}
         with_sliders(clip, name, recorder).load_model()
         try:
-            for length in set(map(len, sequences)):  # stock takes only sequences of one length at once
-                rows = [row for row, ids in enumerate(sequences) if len(ids) == length]
+            for length in set(map(len, padded)):
+                rows = [row for row, ids in enumerate(padded) if len(ids) == length]
                 with gathering(logged=False):  # that this is not cached is no news
-                    encoder.encode([sequences[row] for row in rows])
+                    encoder.encode([padded[row] for row in rows])
                 states |= zip(rows, torch.stack([recorder.outputs[n] for n in range(depth)], 1), strict=True)
         finally:
             clip.load_model()
-        return [states[row] for row in range(len(sequences))]
+        return [states[row][:, : len(ids)] for row, ids in enumerate(sequences)]
 
-    limit = own.max_length if part_of(name).startswith("clip") else 0
-    return Probe(blocks.name, name, limit, part_of(name) != "t5", own.end_token is not None, tokenize, run)
+    return Probe(
+        blocks.name, name, own.max_length if is_clip else 0, is_causal, own.end_token is not None, tokenize, run
+    )

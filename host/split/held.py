@@ -1,21 +1,17 @@
-"""An encoder whose weights ComfyUI holds, presented as if it were a file. No weight is copied or kept."""
+"""Weights that ComfyUI holds, read where they lie. None is copied or kept."""
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import folder_paths
 import torch
 
-from ...encoders.checkpoint import EMBEDDED_CONFIG
 from ...engine.hashing import NoIdentity, digest, tensor_bytes
 from ...errors import TriptychError
-from ...weights.bundle import Bundle
 from ...weights.mapping import Files
 from ...weights.quant.format import Tile
 from ...weights.quant.plain import Plain
@@ -26,7 +22,7 @@ from ..clip.protocols import Clip
 from ..compat import unpatched_weight
 
 _PROJECTION = "text_projection.weight"
-_SETTINGS = ("num_attention_heads", "head_dim", "rope_theta", "rms_norm_eps")  # of a decoder
+_NO_FILE = Path("held by ComfyUI")
 _SAMPLES = 16  # of each weight
 _hashes: WeakKeyDictionary[torch.nn.Module, tuple[str, str]] = WeakKeyDictionary()  # of the samples, and of all
 
@@ -62,10 +58,10 @@ def _decoded(patcher: Any, key: str) -> torch.Tensor:
         values = gguf.dequantize(tensor_bytes(weight.as_subclass(torch.Tensor)), weight.tensor_type)
         return torch.tensor(values).view(weight.shape)
     assert decode is not None
-    return decode(weight.to("cpu", torch.float32, copy=True), inplace=True)
+    return decode(weight.to(dtype=torch.float32))
 
 
-def _weight(patcher: Any, key: str, path: Path) -> Weight:
+def _weight(patcher: Any, key: str) -> Weight:
     held, decode = unpatched_weight(patcher, key)
     layer, shape = patcher.model.get_submodule(key.rpartition(".")[0]), tuple(held.shape)
     is_plain = type(held) in (torch.Tensor, torch.nn.Parameter) and held.dtype in DTYPE_NAMES
@@ -75,43 +71,20 @@ def _weight(patcher: Any, key: str, path: Path) -> Weight:
     ):
         raise TriptychError("ComfyUI holds it in a quantised form that only it can run")
     if is_plain and not is_scaled:
-        stored = TensorRef(path, DTYPE_NAMES[held.dtype], shape, ((0, held.nbytes),))
+        stored = TensorRef(_NO_FILE, DTYPE_NAMES[held.dtype], shape, ((0, held.nbytes),))
         return Weight(_Held(stored, lambda: unpatched_weight(patcher, key)[0]))
-    return Weight(_Quantised(TensorRef(path, "F32", shape, ((0, prod(shape) * 4),)), partial(_decoded, patcher, key)))
+    return Weight(
+        _Quantised(TensorRef(_NO_FILE, "F32", shape, ((0, prod(shape) * 4),)), partial(_decoded, patcher, key))
+    )
 
 
 @dataclass(frozen=True, eq=False)
-class HeldBundle(Bundle):
-    """It is its own stamp, and its identity is a hash of the weights."""
+class HeldStamp:
+    """Stands for the Stamp of a file. The identity of these weights is a hash of their values."""
 
-    title: str
     encoder: torch.nn.Module
     weights: Mapping[str, Weight]
-    small_files: Mapping[str, bytes]
-
-    container_format = "memory"
-
-    @cached_property
-    def label(self) -> str:
-        return f"{self.title} of ComfyUI's CLIP"
-
-    @property
-    def path(self) -> Path:
-        return next(iter(self.tensors.values())).path
-
-    @property
-    def stamps(self) -> Any:
-        return (self,)
-
-    @cached_property
-    def tensors(self) -> dict[str, TensorRef]:
-        return {name: weight.stored for name, weight in self.weights.items()}
-
-    def weight(self, key: str) -> Weight:
-        return self.weights[key]
-
-    def embedded(self, key: str) -> bytes | None:
-        return self.small_files.get(key)
+    path: Path = _NO_FILE
 
     def verify(self) -> None:
         """Do nothing. Weights that a node has changed get a new key."""
@@ -135,20 +108,11 @@ def _uses_projection(root: torch.nn.Module, name: str) -> bool:
     return getattr(root, name).options_default[2] and not is_sdxls_clip_l
 
 
-def held_bundle(clip: Clip, name: str, title: str) -> HeldBundle:
-    """Return the bundle of the encoder that is this module of a CLIP of stock's."""
-    root, prefix = clip.cond_stage_model, f"{name}.transformer."
-    encoder = getattr(root, name)
-    if root is not clip.patcher.model or not type(getattr(encoder, "transformer", None)).__module__.startswith(
-        "comfy."
-    ):
-        raise TriptychError("it is another pack's model")
-    names = [key for key, _ in encoder.transformer.named_parameters() if "scale" not in key.rpartition(".")[2]]
-    names = [key for key in names if key != _PROJECTION or _uses_projection(root, name)]
-    path = Path(folder_paths.get_temp_directory(), "held by ComfyUI", name)  # nothing lies beside it
-    files = {key: bytes(tensor_bytes(torch.as_tensor(data))) for key, data in clip.tokenizer.state_dict().items()}
-    if (config := getattr(getattr(encoder.transformer, "model", None), "config", None)) is not None:
-        if getattr(config, "rope_scale", None) or getattr(config, "sliding_attention", None):
-            raise TriptychError("Triptych has no forward pass of its own for this kind of model")
-        files[EMBEDDED_CONFIG] = json.dumps({key: getattr(config, key, None) for key in _SETTINGS}).encode()
-    return HeldBundle((), title, encoder, {key: _weight(clip.patcher, prefix + key, path) for key in names}, files)
+def held_weights(clip: Clip, name: str) -> dict[str, Weight]:
+    """Return the weights of the encoder that is this module of a CLIP of stock's."""
+    root = clip.cond_stage_model
+    keys = [key for key, _ in getattr(root, name).transformer.named_parameters() if key.endswith(("weight", "bias"))]
+    keys = [
+        key for key in keys if not key.endswith("scale_weight") and (key != _PROJECTION or _uses_projection(root, name))
+    ]
+    return {key: _weight(clip.patcher, f"{name}.transformer.{key}") for key in keys}

@@ -6,9 +6,7 @@ from typing import Any
 import comfy.model_management as management
 import torch
 
-from ...configs.known_models import title_of
 from ...encoders.encoder import Encoder, encoder_of
-from ...encoders.loading.candidates import Candidate, candidates
 from ...engine.hashing import NoIdentity, digest
 from ...errors import TriptychError
 from ...notices import notify
@@ -18,11 +16,11 @@ from ..clip.patches import HostPatches, copied, patches_for
 from ..files import folders
 from ..hosted.any_clip import check_is_clip
 from ..hosted.clip import HostedCLIP
-from ..hosted.parts import encoders_of, part_of
+from ..hosted.parts import encoders_of, part_of, title_in
 from ..hosted.steering import sliders_of
 from ..native.clip import TriptychCLIP
 from ..sockets import Unavailable
-from .held import held_bundle
+from .checkpoints import checkpoint_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,35 +68,16 @@ def _check_can_be_carried(clip: Any, name: str) -> None:
         raise TriptychError("its LoRAs change from step to step. Split the CLIP before Set CLIP Hooks")
 
 
-def _opened(found: list[Candidate], precision: str) -> Encoder:
-    if not found or not found[0].has_forward_pass:
-        raise TriptychError("Triptych has no forward pass of its own for this kind of model")
-    return replace(encoder_of(found[0].open(), "auto", precision), host_vocabularies=folders.vocabularies())
-
-
-def _from_its_file(clip: HostedCLIP, name: str) -> Encoder:
-    """Return what our own loader gives for the tensors that the hosted encoder reads."""
-    hosted = clip.patcher.hosted
-    origins = [stored for key, stored in hosted.skeleton.origins.items() if key.startswith(f"{name}.")]
-    tensors = {stored.weight.stored for stored in origins}
-    found = [
-        candidate
-        for candidate in (candidates(origins[0].file.bundles[0]) if origins else ())
-        if any(weight.stored in tensors for weight in candidate.found.weights.values())
-    ]
-    encoder = _opened(found, hosted.request.precision)
-    return replace(encoder, steering=sliders_of(clip.patcher).get(name, Steering()))
-
-
 def _encoder(clip: Any, name: str, title: str) -> Encoder:
     _check_can_be_carried(clip, name)
     patcher = clip.patcher
     if isinstance(clip, TriptychCLIP):
         encoder = getattr(clip.cond_stage_model, name).bound.encoder
-    elif isinstance(clip, HostedCLIP):
-        encoder = _from_its_file(clip, name)
     else:
-        encoder = _opened(candidates(held_bundle(clip, name, title)), "auto")
+        precision = patcher.hosted.request.precision if isinstance(clip, HostedCLIP) else "auto"
+        encoder = encoder_of(checkpoint_of(clip, name, title), "auto", precision)
+        steering = sliders_of(patcher).get(name, Steering())
+        encoder = replace(encoder, host_vocabularies=folders.vocabularies(), steering=steering)
     if patcher.load_device != management.text_encoder_device():
         encoder = replace(encoder, device=str(patcher.load_device))
     # Stock's patches are views of their file, and its lists may grow.
@@ -117,7 +96,7 @@ def split(clip: Any) -> dict[str, Encoder | Unavailable]:
     check_is_clip(clip)
     found: dict[str, Encoder | Unavailable] = {}
     for name in encoders_of(clip.cond_stage_model):
-        part, title = part_of(name), title_of(name.removeprefix("clip_"))
+        part, title = part_of(name), title_in(clip, name)
         if part in found:
             notify(f"This CLIP has a second encoder for {part}, {title}, which is not given.")
             continue

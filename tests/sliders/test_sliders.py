@@ -7,6 +7,7 @@ import transformers as hf
 
 import triptych
 from night_slider import night_log_odds
+from support import llama_cpp
 from support.checks import assert_close, assert_same_result, error, padded_batch, run_cli
 from support.ggufs import write_vector
 from support.shallow import randn
@@ -163,3 +164,14 @@ def test_a_slider_moves_unseen_prompts_on_real_flan_t5_base(tmp_path):
     odds = night_log_odds(tmp_path, [-2, 0, 2])
     assert (odds.diff(dim=0) > 0).all()
     assert odds.mean(1).tolist() == pytest.approx([-3.90, 0.03, 3.39], abs=0.02)  # the table in docs/sliders.md
+
+
+def test_steering_equals_llama_cpps_on_a_real_model(tmp_path):
+    llama_cpp.program("llama-debug")
+    encoder, text = triptych.load("HuggingFaceTB/SmolLM2-135M-Instruct"), "A red fox sleeps under an old oak."
+    slider = triptych.make_slider(encoder, "at night", "at noon", tmp_path / "night.gguf")
+    (model,) = encoder.save(tmp_path / "model.gguf", "fp32")
+    (ids, plain), (_, steered) = (llama_cpp.encode(model, text, *more) for more in ((), ("--control-vector", slider)))
+    model.unlink()
+    assert_close(encoder.steer(slider, keep_norm=False).hidden_states(ids), steered)
+    assert error(steered, plain) > 0.2

@@ -28,7 +28,7 @@ def run(name, *arguments):
     return done.stdout.decode(errors="replace")
 
 
-def encode(model, text):
+def encode(model, text, *options):
     """The ids, to which this program adds no end token, and [1, tokens, width] after the final norm.
 
     llama-embedding prints the same numbers, but on a busy machine it exits before it has printed them all.
@@ -36,7 +36,19 @@ def encode(model, text):
     exact = ("--embedding", "--pooling", "none", "--embd-normalize", -1, "-ctk", "f32", "-ctv", "f32", "-fa", "off")
     small = ("-c", 256, "-t", 1, "--no-warmup", "-fit", "off")
     with tempfile.TemporaryDirectory() as folder:
-        run("llama-debug", "-m", model, "-p", text, "--save-logits", "--logits-output-dir", folder, *exact, *small)
+        run(
+            "llama-debug",
+            "-m",
+            model,
+            "-p",
+            text,
+            "--save-logits",
+            "--logits-output-dir",
+            folder,
+            *exact,
+            *small,
+            *options,
+        )
         ids = np.fromfile(next(Path(folder).glob("*-tokens.bin")), np.int32)
         states = np.fromfile(next(Path(folder).glob("*-embeddings.bin")), np.float32)
     return torch.from_numpy(ids).long()[None], torch.from_numpy(states).view(1, len(ids), -1)

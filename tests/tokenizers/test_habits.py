@@ -42,6 +42,10 @@ MISTAKES = [
     ("a __animals/wild__ in snow", "wildcard"),
     ("a {red|grey} fox", "choice"),
     ("a cat AND a dog", "Conditioning (Combine)"),
+    *(
+        (text, "comfyui-prompt-control")
+        for text in ("<a> AND a castle", "rain AND Tokyo", "a cat,AND\n(a dog)", "[a:b:0.5]")
+    ),
     ("<lora:fox_(v2):0.8>", "Load LoRA"),
     ("<embed:bad_hands>", 'Write "embedding:bad_hands"'),
     ("a fox <segment:face,0.5>", "SwarmUI"),
@@ -118,3 +122,8 @@ def test_the_official_templates_get_none():
     prompts = {text for text in template_prompts(Path(package.origin).parent) if " " in text}
     assert len(prompts) > 100
     assert [notice for text in prompts for notice in lint(text, "comfy", weights=True)] == []
+
+
+def test_and_after_a_bracket():
+    assert any(notice.startswith("AND is read as text") for notice in lint("[blurry] AND a castle", "a1111", True))
+    assert len(lint("[blurry] AND a castle", "comfy", True)) == 2

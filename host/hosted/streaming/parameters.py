@@ -27,6 +27,7 @@ class Parameter(TensorSource):
     def read(self, to_write: bool = False) -> torch.Tensor:
         """Return the patched values. A write goes under the patches, so it gets them without."""
         streaming = self.streaming
+        streaming.refuse_if_steered(self.key)
         if self._some is not None:
             return streaming.rows(self.key, torch.tensor(self._some))
         if streaming.current is not None and not self._is_held:

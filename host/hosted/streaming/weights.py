@@ -68,6 +68,11 @@ class Streaming:
     def is_patched(self, key: str) -> bool:
         return self.patches is not None and key in self.patches
 
+    def refuse_if_steered(self, key: str) -> None:
+        """Raise if a pack uses a layer of an encoder that has a slider, since sliders act only during our passes."""
+        if self.current is None and key.startswith(self.steered) and key not in self.source.tables:
+            raise slider_would_be_lost("Another node uses this encoder's layers itself")
+
     @contextmanager
     def during(self, current: Pass) -> Iterator[None]:
         self.current, self.device = current, torch.empty(0, device=current.weights.device).device
@@ -167,8 +172,7 @@ class Streaming:
             width = self.missing.shapes[key][0] if some is None else len(some)
             return self.missing.nan(key, (*x.shape[:-1], width), x.device).to(x.dtype)
         current = self.current
-        if current is None and key.startswith(self.steered):
-            raise slider_would_be_lost("Another node runs this encoder's layers itself")
+        self.refuse_if_steered(key)
         with self._weights(x.device) as weights:
             if current is None:
                 return self._matmul(x, key, bias, some, weights)

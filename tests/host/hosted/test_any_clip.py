@@ -30,9 +30,8 @@ def test_stocks_clip(comfy, shallow):
     assert_same(own, run("CLIPTextEncodeSD3", clip=clip, empty_padding="empty_prompt", **texts)[0])
     report = run("TriptychEncode", clip=clip, text="a", weighting="a1111", llm_strength=0.5, llm_text="b")[1]
     assert all(part in report for part in ("llm_strength is not used", "llm_text is not used"))
-    for inputs, message in (({"weighting": "a1111"}, "Set weighting to comfy"), ({"t5_strength": 0.5}, "Set it to 1")):
-        with pytest.raises(TriptychError, match=message):
-            run("TriptychEncode", clip=clip, text="a (red:1.3) fox", **inputs)
+    with pytest.raises(TriptychError, match="Set weighting to comfy"):
+        run("TriptychEncode", clip=clip, text="a (red:1.3) fox", weighting="a1111")
     assert "| red:1.2 | 狐 |" in run("TriptychInspect", clip=clip, text="(red:1.2) 狐")[0]
 
 

@@ -224,3 +224,62 @@ def test_deleted_files_are_saved_again(new_served, server):
     assert files[1].read_bytes() == slider
     for file in files:
         file.unlink()
+
+
+def test_two_sliders_of_one_name_and_a_file_that_is_replaced(new_served, server):
+    def making(toward):
+        return "TriptychMakeSlider", {
+            "encoder": ["load", 0],
+            "name": "one",
+            "toward": toward,
+            "away": "noon",
+            "overwrite": True,
+        }
+
+    def comparing(key, **applying):
+        return {
+            f"apply {key}": (
+                "TriptychApplySlider",
+                {"encoder": ["load", 0], "name": "none", "weight": 1, "keep_norm": True, **applying},
+            ),
+            key: ("TriptychCompare", {"reference": ["load", 0], "other": [f"apply {key}", 0], "prompts": "a fox"}),
+        }
+
+    def output(messages, key):
+        return messages[key]["report"][1]
+
+    graph = graph_of(
+        a=making("night"), b=making("rain"), **comparing("x", slider=["a", 0]), **comparing("y", slider=["b", 0])
+    )
+    _, together = run_on(server, graph)
+    assert "Give each a name of its own" in str([together[key]["notices"] for key in "ab"])
+    assert output(together, "x") != output(together, "y")
+    for key, toward in (("x", "night"), ("y", "rain")):
+        run_on(server, graph_of(make=making(toward)))
+        assert output(run_on(server, graph_of(**comparing(key, name="one.gguf")))[1], key) == output(together, key)
+
+    graph = graph_of(make=making("night"), **comparing("x", name="one.gguf"))
+    assert "TriptychApplySlider (node apply x) reads it by name" in run_on(server, graph)[1]["make"]["notices"][0]
+    _, again = run_on(server, graph)
+    assert output(again, "x") == output(together, "x") and not again["make"]["notices"]
+
+    def saving(layer):
+        inputs = {
+            "encoder": ["layer", 0],
+            "name": "in/use",
+            "format": "safetensors fp16",
+            "shard_gb": 0,
+            "overwrite": True,
+        }
+        return {
+            "layer": ("TriptychEncoderLayer", {"encoder": ["load", 0], "layer": layer}),
+            "save": ("TriptychSaveEncoder", inputs),
+        }
+
+    reading = {"read": ("TriptychLoadClipL", {"name": "in\\use.safetensors", "device": "auto", "precision": "auto"})}
+    run_on(server, graph_of(**saving(-2)))
+    assert "(node read) reads it by name" in str(
+        run_on(server, graph_of(**saving(-3), **reading))[1]["save"]["notices"]
+    )
+    shutil.rmtree(server.base / "output/clip/in")
+    (server.base / "models/control_vectors/one.gguf").unlink()
