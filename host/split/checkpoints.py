@@ -84,7 +84,7 @@ def _presented(clip: Clip, name: str, title: str) -> _Presented:
         raise TriptychError(_NO_FORWARD_PASS)
     if not isinstance(clip, HostedCLIP):
         weights = held_weights(clip, name)
-        stamp = HeldStamp(encoder, weights)
+        stamp = HeldStamp(clip.patcher, [prefix + key for key in weights])
         return _Presented((), f"{title} of ComfyUI's CLIP", weights, (stamp,), "memory", _small_files(clip, name))
     origins = {key: one for key, one in clip.patcher.hosted.skeleton.origins.items() if key.startswith(prefix)}
     if not origins:

@@ -1,12 +1,11 @@
 """Weights that ComfyUI holds, read where they lie. None is copied or kept."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
@@ -24,7 +23,6 @@ from ..compat import unpatched_weight
 _PROJECTION = "text_projection.weight"
 _NO_FILE = Path("held by ComfyUI")
 _SAMPLES = 16  # of each weight
-_hashes: WeakKeyDictionary[torch.nn.Module, tuple[str, str]] = WeakKeyDictionary()  # of the samples, and of all
 
 
 @dataclass(frozen=True)
@@ -78,28 +76,39 @@ def _weight(patcher: Any, key: str) -> Weight:
     )
 
 
-@dataclass(frozen=True, eq=False)
+def _as_stored(patcher: Any, key: str) -> list[torch.Tensor]:
+    """Return the tensors that a weight consists of, with its scales. These are far quicker to hash than to decode."""
+    weight, layer = unpatched_weight(patcher, key)[0], patcher.model.get_submodule(key.rpartition(".")[0])
+    parts = (
+        weight.state_dict().values()
+        if hasattr(weight, "state_dict")
+        else [weight, getattr(layer, "scale_weight", None)]
+    )
+    return [part.as_subclass(torch.Tensor).detach() for part in parts if part is not None]
+
+
+@dataclass(eq=False)
 class HeldStamp:
     """Stands for the Stamp of a file. The identity of these weights is a hash of their values."""
 
-    encoder: torch.nn.Module
-    weights: Mapping[str, Weight]
+    patcher: Any
+    keys: list[str]
     path: Path = _NO_FILE
+    _hashes: tuple[str, str] = ("", "")  # of samples of the weights, and of all
 
     def verify(self) -> None:
         """Do nothing. Weights that a node has changed get a new key."""
 
     def key(self) -> str:
-        """Return the hash of all weights. It is taken again only when samples of them have changed."""
-        formats: list[Any] = [weight.format for weight in self.weights.values()]
-        flat = [one.fetch().detach().flatten() for one in formats if one.plain_dtype is not None]
-        samples = digest([values[:: max(1, len(values) // _SAMPLES)].float() for values in flat])
-        if _hashes.get(self.encoder, ("", ""))[0] != samples:
+        """Return the hash. It is taken at first use, and again whenever samples of the weights have changed."""
+        tensors = [tensor for key in self.keys for tensor in _as_stored(self.patcher, key)]
+        samples = digest([tensor.flatten()[:: max(1, tensor.numel() // _SAMPLES)].clone() for tensor in tensors])
+        if self._hashes[0] != samples:
             try:
-                _hashes[self.encoder] = samples, digest([tensor_digest(one.fetch()) for one in formats])
+                self._hashes = samples, digest([tensor_digest(tensor) for tensor in tensors])
             except NoIdentity as reason:
                 raise TriptychError(f"{reason}.") from reason
-        return _hashes[self.encoder][1]
+        return self._hashes[1]
 
 
 def _uses_projection(root: torch.nn.Module, name: str) -> bool:

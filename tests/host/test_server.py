@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import comfy_host
 from comfy_queue import node
 from support import archive
 from support.checks import assert_close, error
@@ -39,6 +40,11 @@ def sd3_example(server):
 def test_example(served, server, example):
     assert example.with_suffix(".jpg").exists()
     graph = as_graph(example, server)
+    if example.stem == "z_image_slider":
+        if comfy_host.version(served) == "0.3.64":
+            pytest.skip("this ComfyUI has no Z-Image")
+        thin = server.run({"thin": {"class_type": "ThinFiles", "inputs": {"kind": "z_image"}}})
+        (graph["1"]["inputs"]["clip_name"],) = thin["thin"]["names"]
     outputs = server.run(encoder_part(graph))
     assert any(key.startswith("show") and "pooled_output" in str(outputs[key]) for key in outputs)
     server.queue(graph)  # it validates; its diffusion model is only a placeholder

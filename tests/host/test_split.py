@@ -62,7 +62,8 @@ def test_stocks_weights_are_known_by_their_values(comfy, shallow):
     assert_same(encode(joined("sd15", hooked)), encode(hooked))  # which writes the LoRA into stock's weights
     assert_same(encode(ours, "a dog"), encode(first, "a dog"))
     with torch.inference_mode():
-        first.cond_stage_model.clip_l.transformer.text_model.final_layer_norm.weight.data = torch.ones(768).half()
+        table = first.cond_stage_model.clip_l.transformer.get_input_embeddings().weight
+        table.data = table.index_fill(0, torch.tensor([320]), 0.1)  # the row of "a"
     assert_same(encode(joined("sd15", first), "a dog"), encode(first, "a dog"))
 
 

@@ -15,6 +15,7 @@ import comfy_host
 EXAMPLES = sorted((comfy_host.ROOT / "example_workflows").glob("*.json"))
 _LINKS = {
     "clip_l.safetensors": "l",
+    "ViT-L-14-TEXT-detail-improved-hiT-GmP-TE-only-HF.safetensors": "l_other",
     "clip_g.safetensors": "g",
     "t5xxl_fp16.safetensors": "t5",
     "t5-v1_1-xxl-encoder-Q5_K_M.gguf": "t5_q5",
@@ -24,6 +25,9 @@ _PLACEHOLDERS = (
     "checkpoints/sd3.5_medium.safetensors",
     "diffusion_models/wan2.1_t2v_1.3B_fp16.safetensors",
     "vae/wan_2.1_vae.safetensors",
+    "checkpoints/sd3.5_large_fp8_scaled.safetensors",
+    "diffusion_models/z_image_turbo_bf16.safetensors",
+    "vae/ae.safetensors",
 )
 _HELPER = """
 import importlib, sys
@@ -230,5 +234,8 @@ def as_graph(example, server):
 def encoder_part(graph):
     """The text side of a graph, with an output behind each encode node."""
     part = {key: node for key, node in graph.items() if node["class_type"].startswith(("Triptych", "CLIPTextEncode"))}
+    for key in [key for key, node in part.items() if node["class_type"] == "TriptychSplitCLIP"]:
+        part[key] = {**part[key], "inputs": {"clip": ["stock", 0]}}  # its checkpoint is only a placeholder
+        part["stock"] = {"class_type": "ShallowStockCLIP", "inputs": {}}
     encodes = [key for key, node in part.items() if node["class_type"].endswith("Encode")]
     return part | {f"show {key}": {"class_type": "PreviewAny", "inputs": {"source": [key, 0]}} for key in encodes}

@@ -118,10 +118,11 @@ def test_generation_is_steered_by_the_plain_sum(new_comfy, shallow, name, weight
             shallow, next(stocks.cond_stage_model.children()).transformer.model.config.hidden_size, size=9
         )
         plain, graphs, pop = generated(ours), [], model_prefetch.prefetch_queue_pop
-        watch = lambda *args, **kwargs: (
-            graphs.append(not model_prefetch.args.disable_cuda_graphs),
-            pop(*args, **kwargs),
-        )  # noqa: E731
+
+        def watch(*args, **kwargs):
+            graphs.append(not model_prefetch.args.disable_cuda_graphs)
+            pop(*args, **kwargs)
+
         with mock.patch.object(model_prefetch, "prefetch_queue_pop", watch):
             first = generated(clip := steered(ours, file))
         assert graphs and not any(graphs[-20:]) and not model_prefetch.args.disable_cuda_graphs
