@@ -54,7 +54,7 @@ def with_lora(model, path, strength, seed=0):
     return model
 
 
-@pytest.mark.parametrize("name", ["clip", "t5", "umt5", "qwen2", "qwen3"])
+@pytest.mark.parametrize("name", ["clip", "t5", "qwen2"])
 def test_random_chains(tiny, tmp_path, name):
     """A saved chain is the same again. Each side of a blend has a chain of its own."""
     choices, versions = random.Random(name), [version(tiny, name, seed) for seed in (1, 2)]

@@ -68,7 +68,7 @@ def test_stocks_weights_are_known_by_their_values(comfy, shallow):
 
 
 @pytest.mark.parametrize("switch", [False, True])
-def test_a_checkpoints_clips_with_a_gguf_t5(comfy, shallow, switch):
+def test_a_checkpoints_clips_with_a_gguf_t5(new_comfy, shallow, switch):
     """SDXL's checkpoint has CLIP-G in OpenCLIP's layout, and no T5."""
     with thin("sdxl"), mapped_weights():
         name = thin_checkpoints.write("sdxl")

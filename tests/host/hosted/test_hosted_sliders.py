@@ -214,7 +214,7 @@ def test_a_slider_is_never_lost(new_comfy, shallow):
                 steered(other, file)
 
 
-def test_a_merge_of_hosted_clips_is_cached(comfy, shallow):
+def test_a_merge_of_hosted_clips_is_cached(new_comfy, shallow):
     with thin("sd3_l_t5") as (kind, names):
         layers = shallow.lora("one", stems={"lora_te_text_model_encoder_layers_0_self_attn_v_proj": (768, 768)})
         other = shallow.folder("text_encoders") / "copy.safetensors"

@@ -131,7 +131,7 @@ def test_random_chains(new_comfy, shallow, target, keys):
         assert "cache hit" in report(ours, r"a (red:1.3) fox, ((in deep snow)), \(sketch\), (blurry:-0.5)")
 
 
-def test_one_encoder_of_sd3_changes(comfy, shallow):
+def test_one_encoder_of_sd3_changes(new_comfy, shallow):
     clip_l, other, clip_g, t5 = (load(shallow, key) for key in ("l", "l_other", "g", "t5"))
 
     def sd3(own):
@@ -146,7 +146,7 @@ def test_one_encoder_of_sd3_changes(comfy, shallow):
     assert_close(encode(sd3(earlier), "a fox")[0][0], plain)
 
 
-def test_a_merge_is_cached_and_its_common_encoders_cost_nothing(comfy, shallow):
+def test_a_merge_is_cached_and_its_common_encoders_cost_nothing(new_comfy, shallow):
     first, second = both(shallow), both(shallow, files=("l_other", "g", "t5"))
     assert ran(first[0]) == ["CLIP-L", "CLIP-G", "T5-XXL"]
     assert ran(merged := merge(first[0], second[0], 0.3)) == ["CLIP-L"]
@@ -221,7 +221,7 @@ T5_LAYER = "encoder.block.0.layer.0.SelfAttention.v"
 
 
 @pytest.mark.parametrize("prefix", ["text_encoder_2.", "text_encoder_3.", "te2."])
-def test_a_half_that_stock_drops(comfy, shallow, prefix):
+def test_a_half_that_stock_drops(new_comfy, shallow, prefix):
     import comfy.sd
 
     clip_half = {"text_encoder.text_model.encoder.layers.0.mlp.fc1": (256, 768)}
