@@ -16,6 +16,7 @@ from ...engine.lru import LRU
 from ...errors import TriptychError, check_choice
 from ...model_management import CPU, PRECISIONS, pick_device
 from ...notices import guarded, notify
+from ...walking import real_path
 from .. import compat
 from ..clip.protocols import Clip
 from ..files import folders
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 NO_FILE = "none"
 WEIGHTS = ("auto", "streamed", "stock")
-_last_seen = LRU(lambda: 8)  # by a loader's inputs: its request and fingerprint
+_last_seen = LRU(lambda: 64)  # by a loader's inputs: the folders of its files, and its fingerprint
 
 
 @dataclass(frozen=True)
@@ -99,21 +100,29 @@ def running_models_identity() -> object:
     return context and models_identity(compat.current_run().dynprompt.get_original_prompt(), context.node_id)
 
 
-def identity(names: object, call: Callable[[], LoaderCall]) -> object:
-    """Return a fingerprint of a loader's files and of the embeddings, so that ComfyUI reruns it when they change.
+def kept_while_away(names: object, find: Callable[[], tuple[Sequence[str], object]]) -> object:
+    """Return the fingerprint that `find` gives with a loader's paths. `names` tells the loader's inputs apart.
 
-    `names` tells the loader's inputs apart. While its files are away, it keeps the last fingerprint and so its CLIP.
+    While the folder of one of its files is away, a loader keeps its last fingerprint, and so its CLIP.
     """
-    request, fingerprint = _last_seen.get(repr(names)) or (None, None)
-    if request is not None and request.is_away:
-        return fingerprint
-    try:
-        request = call().request()
-    except Exception:  # it will be left to stock, or its error shown, when the node runs
-        return folders.loadable_identity(), folders.embeddings_identity()
-    fingerprint = request.identity, folders.embeddings_identity()
-    _last_seen.put(repr(names), (request, fingerprint), 1)
+    parents, fingerprint = _last_seen.get(repr(names)) or ((), None)
+    if all(parent.is_dir() for parent in parents):
+        paths, fingerprint = find()
+        _last_seen.put(repr(names), ([real_path(Path(path)).parent for path in paths], fingerprint), 1)
     return fingerprint
+
+
+def identity(names: object, call: Callable[[], LoaderCall]) -> object:
+    """Return a fingerprint of a loader's files and of the embeddings, so that ComfyUI reruns it when they change."""
+
+    def find() -> tuple[Sequence[str], object]:
+        try:
+            chosen = call()
+            return chosen.paths, (chosen.request().identity, folders.embeddings_identity())
+        except Exception:  # it will be left to stock, or its error shown, when the node runs
+            return (), (folders.loadable_identity(), folders.embeddings_identity())
+
+    return kept_while_away(names, find)
 
 
 def checked_clip(request: "LoadRequest") -> tuple[Clip, list[str]]:

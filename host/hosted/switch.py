@@ -96,7 +96,8 @@ def _loaded_from(graph: Graph, node_id: str, node: Mapping[str, Any]) -> tuple[o
         return (folders.loadable_identity(), folders.embeddings_identity()), load.models_identity(graph, node_id)
     paths = _paths(inputs)
     if is_checkpoint:  # it is slow to load, so only its own file counts, and the models that are not its own kind
-        return [(file_times(path), load.models_identity(graph, node_id, Path(path))) for path in paths], None
+        found = [(file_times(path), load.models_identity(graph, node_id, Path(path))) for path in paths]
+        return load.kept_while_away(inputs, lambda: (paths, found)), None
     call = partial(load.LoaderCall, comfy.sd.load_clip, paths, {}, inputs.get("type", "stable_diffusion"))
     return load.identity(inputs, call), load.models_identity(graph, node_id)
 

@@ -81,17 +81,16 @@ class Chosen:
         """Return what to do before the files are chosen, and after."""
         count = len(pairing.encoders)
         count_fits = len(self.files) in (count, 1 if pairing.in_one_file else count)
-        after = [f"set type to {pairing.type}"] if pairing.type != self.kind and count < 3 else []
+        set_type = [f"set type to {pairing.type}"] if count < 3 else []
+        after = set_type if pairing.type != self.kind else []
         if "Checkpoint" in self.node:
-            return [f"take the CLIP from the {_STOCK_LOADERS[count]} node"], [f"set type to {pairing.type}"] * (
-                count < 3
-            )
+            return [f"take the CLIP from the {_STOCK_LOADERS[count]} node"], set_type
         if self.node.startswith("Triptych"):
             return [], ["set the other files to none"] * (len(self.files) > count) + after
         if PROJECTION in pairing.encoders and PROJECTION not in self.encoders and not pairing.in_one_file:
             return [f"use the {_LTX_LOADER} node"], []
         if not count_fits or (self.node == "LTXAVTextEncoderLoader" and after):
-            return [f"use the {_STOCK_LOADERS[count]} node"], [f"set type to {pairing.type}"] * (count < 3)
+            return [f"use the {_STOCK_LOADERS[count]} node"], set_type
         return [], after
 
     def advice(self, pairing: Pairing) -> str:

@@ -44,7 +44,7 @@ def _pixels(name: str, inputs: Mapping[str, Any]) -> float:
 
 
 def is_costly(name: str, inputs: Mapping[str, Any]) -> bool:
-    return _pixels(name, inputs) > MOST_PIXELS
+    return name in _CHEAP and _pixels(name, inputs) > MOST_PIXELS
 
 
 def is_encoder(name: str) -> bool:

@@ -312,6 +312,23 @@ def test_a_folder_that_is_away_for_a_moment(new_comfy, shallow, weights):
         assert "is not in models" in job("known").error  # a deleted file gives no old result
 
 
+def test_a_checkpoint_whose_folder_is_away_serves_a_known_prompt(new_comfy, shallow):
+    with checkpoint(shallow, "sd15") as name, hosted.switch_on(), comfy_queue.queue() as queue:
+        (folder := shallow.folder("checkpoints") / "drive").mkdir()
+        shutil.copy(shallow.folder("checkpoints") / name, folder)
+        loader = node("CheckpointLoaderSimple", ckpt_name=f"drive/{name}")
+
+        def job(prompt):
+            encoder = node("CLIPTextEncode", clip=["clip", 1], text=prompt)
+            return queue.run(kept({"clip": loader, "yes": encoder}, "yes"))[0].values["yes"][0]
+
+        known = job("known")
+        job("other")
+        away = folder.rename(shallow.base / "checkpoints away")
+        assert_same(job("known"), known)
+        shutil.rmtree(away)
+
+
 @pytest.mark.parametrize(
     ("name", "shape", "message"),
     [

@@ -131,6 +131,13 @@ def test_a_model_that_generates_in_its_encode_node_is_never_run_ahead(new_comfy)
     assert not any(map(is_encoder, ("TextEncodeAceStepAudio1.5", "MiniMaxMusic3TextEncode", "TextGenerate")))
 
 
+def test_the_size_that_sdxls_encode_node_is_told_is_no_picture(new_comfy):
+    from triptych.host.prefetch.cheap_nodes import is_costly
+
+    size = {"width": 4096, "height": 4096}
+    assert is_costly("EmptyImage", size) and not is_costly("CLIPTextEncodeSDXL", size)
+
+
 def test_small_pictures_are_worked_out_and_a_large_one_waits_for_its_job(new_comfy):
     import folder_paths
     from PIL import Image
