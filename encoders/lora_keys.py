@@ -86,8 +86,17 @@ def layers_in(keys: list[str]) -> tuple[list[Layer], list[str]]:
     return [layer for layer in layers.values() if layer.keys.keys() != {"alpha"}], unknown
 
 
+def is_under_unknown_prefix(key: str) -> bool:
+    """Return whether a key names a block of CLIP or T5, after a prefix that no known trainer writes."""
+    block = re.search(r"text_model[._]encoder[._]layers[._]\d|encoder[._]block[._]\d+[._]layer", key)
+    owner = _OWNER.match(key)
+    return block is not None and bool(_plain(key[owner.end() if owner else 0 : block.start()]))
+
+
 def is_for_text(key: str) -> bool:
     """Return whether a key seems to be a text encoder's, and not a diffusion model's or a vision tower's."""
+    if is_under_unknown_prefix(key):
+        return True
     if (owner := _OWNER.match(key)) is None or _plain(key[owner.end() :]).startswith(_NEVER_RUN):
         return False
     in_a_block = re.match(r"encoder_(layers|block)_\d|layers_\d+_(self_attn|mlp)_", _plain(key[owner.end() :]))

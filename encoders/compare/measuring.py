@@ -69,6 +69,12 @@ def _check_comparable(reference: Encoder, other: Encoder) -> None:
             f"{reference.checkpoint.bundle.label} is a {reference.name} and {other.checkpoint.bundle.label} is a "
             f"{other.name}, whose numbers do not mean the same. Compare two versions of one model."
         )
+    widths = [one.architecture.output_width if one.output_spec().norm else first.width for one in (reference, other)]
+    if widths[0] != widths[1]:
+        raise TriptychError(
+            f"The two outputs have widths {widths[0]} and {widths[1]}, as only one is projected. "
+            "Compare two versions of one model, at the same layer."
+        )
     if first.depth != second.depth:
         notify(
             f"The reference has {first.depth} blocks and the other {second.depth}. "

@@ -1,7 +1,9 @@
 """Notices for a LoRA that stock applies in part or not at all. They stay with the CLIP, so a cache hit has them too."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import comfy.lora
 import folder_paths
 import torch
 
-from ...encoders.lora_keys import is_for_text, layers_in
+from ...encoders.lora_keys import is_for_text, is_under_unknown_prefix, layers_in, match
 from ...engine.values import tensors_in
 from ...errors import TriptychError, quoted
 from ...weights.bundle import open_bundles
@@ -54,19 +56,33 @@ def _attach(patcher: Patcher, predicate: str) -> None:
     patcher.set_attachments(_ATTACHMENT, tuple(dict.fromkeys([*lora_notices(patcher), notice])))
 
 
+def _keys_for_loaded_encoders(patcher: Patcher, lora: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the LoRA's keys, but for the diffusion model's and those of encoders that are left out."""
+    encoders: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
+    for key, weight in patcher.model.state_dict().items():
+        module, _, name = key.partition(".transformer.")
+        encoders[module][name] = tuple(weight.shape)
+    for shapes in encoders.values():
+        with suppress(ValueError):  # a damaged layer, which stock logs itself
+            found = match(lora, shapes)
+            layers = [*(layer for fitting in found.layers.values() for layer in fitting), *found.misfits]
+            yield from (*(key for layer in layers for key in layer.keys.values()), *found.unknown)
+    yield from filter(is_under_unknown_prefix, lora)
+
+
 def note_left_out(patcher: Patcher, lora: Mapping[str, Any], patches: Mapping[Any, Any]) -> None:
-    """Attach a notice on the text-encoder keys of the LoRA of which stock has made no patch."""
+    """Attach a notice on the keys of the LoRA that are for a loaded encoder, and of which stock has made no patch."""
     used = {id(tensor) for patch in patches.values() for tensor in tensors_in(getattr(patch, "weights", patch))}
-    left = [key for key, value in lora.items() if is_for_text(key) and id(value) not in used]
-    left = [key for key in left if not key.endswith((".alpha", ".reshape_weight"))]
-    if left:
+    unused = {key for key in lora if id(lora[key]) not in used and not key.endswith((".alpha", ".reshape_weight"))}
+    if not any(map(is_for_text, unused)):
+        return
+    if left := sorted(unused.intersection(_keys_for_loaded_encoders(patcher, lora))):
         models = {next((name for name in _MODELS if _MODELS[name].search(key)), "text") for key in left}
-        count = len(layers_in(left)[0]) or len(left)
         _attach(
             patcher,
-            f"is not applied whole: ComfyUI left out {count} of its {' and '.join(sorted(models))} layers, such as "
-            f"{quoted(left[0], 100)}. Either that encoder is not loaded here, or ComfyUI does not know these names. "
-            "Triptych Encoder LoRA knows more of them.",
+            f"is not applied whole: ComfyUI left out {len(layers_in(left)[0]) or len(left)} of its "
+            f"{' and '.join(sorted(models))} layers, such as {quoted(left[0], 100)}. "
+            "Try it in Triptych Encoder LoRA, which knows more names.",
         )
 
 
@@ -84,7 +100,7 @@ def note_lora(patcher: Patcher, patches: Mapping[Any, Any], accepted: list[Any],
     elif any(key.startswith("base_model.model.") for key in keys):
         cause = "is saved in PEFT's form, which Load LoRA does not read"
     elif keys:
-        cause = "was made for an encoder that is not loaded here, or has names that only Triptych Encoder LoRA knows"
+        cause = "was made for an encoder that is not loaded here, or has names that ComfyUI does not know"
     else:
         return
     advice = "Use a LoRA that was made for this model and for ComfyUI, or set its strength_clip to 0."

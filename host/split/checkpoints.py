@@ -80,9 +80,9 @@ def _small_files(clip: Clip, name: str) -> dict[str, bytes]:
 
 def _presented(clip: Clip, name: str, title: str) -> _Presented:
     encoder, prefix = getattr(clip.cond_stage_model, name), f"{name}.transformer."
-    if not type(getattr(encoder, "transformer", None)).__module__.startswith("comfy."):
-        raise TriptychError(_NO_FORWARD_PASS)
     if not isinstance(clip, HostedCLIP):
+        if not type(getattr(encoder, "transformer", None)).__module__.startswith("comfy."):
+            raise TriptychError(_NO_FORWARD_PASS)
         weights = held_weights(clip, name)
         stamp = HeldStamp(clip.patcher, [prefix + key for key in weights])
         return _Presented((), f"{title} of ComfyUI's CLIP", weights, (stamp,), "memory", _small_files(clip, name))

@@ -105,10 +105,10 @@ def test_sliders(comfy, shallow):
     (made,) = run(
         "TriptychMakeSlider", encoder=encoder, toward="at night", away="at noon", name="l-time__night", overwrite=True
     )
-    assert made == shallow.folder("control_vectors") / "l-time__night.gguf"
-    expected = triptych.combine("sd15", triptych.load(shallow.path("l")).steer(made, 2)).encode("a fox").cond
+    assert made.path == shallow.folder("control_vectors") / "l-time__night.gguf"
+    expected = triptych.combine("sd15", triptych.load(shallow.path("l")).steer(made.path, 2)).encode("a fox").cond
     for inputs in ({"name": made.name}, {"name": "none", "slider": made}, {"name": "none", "select": "time:night:1"}):
-        (steered,) = run("TriptychApplySlider", encoder=encoder, weight=2.0, keep_norm=True, **inputs)
+        steered, _ = run("TriptychApplySlider", encoder=encoder, weight=2.0, keep_norm=True, **inputs)
         (clip,) = run("TriptychCombine", target="sd15", clip_l=steered)
         assert_close(encode(clip, "a fox")[0][0], expected)
     assert error(encode(our_clip("sd15", shallow.name("l")), "a fox")[0][0], expected) > 0.01

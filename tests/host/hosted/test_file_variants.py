@@ -106,6 +106,8 @@ def test_distill_t5(comfy, shallow, outer, depth):
         for clip in every_way(KINDS["flux"], clip_l, name):
             assert_close(encode(clip, "a red fox")[0][0], model(_t5_ids(clip)))
             assert clip.stats.notices == []
+        again = run("TriptychSD3", t5xxl=run("TriptychSplitCLIP", clip=clip)[2])[0]
+        assert_close(encode(again, "a red fox")[0][0], model(_t5_ids(again)))
         first = encode(clip, "a (red:1.3) fox")
         assert_same(encode(clip, "a (red:1.3) fox"), first)
         assert clip.stats.passes == 0

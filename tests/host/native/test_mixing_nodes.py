@@ -248,4 +248,6 @@ def test_a_half_that_stock_drops(new_comfy, shallow, prefix):
     assert "A LoRA changes nothing in the text encoder" in report(
         comfy.sd.load_lora_for_models(None, ours, only_t5, 0, 1)[1]
     )
+    strange = {key.replace(prefix, "my_trainer.t5."): one for key, one in tensors.items()}
+    assert "my_trainer.t5.encoder" in report(comfy.sd.load_lora_for_models(None, ours, strange, 0, 1)[1])
     assert "Notice" not in report(lora(known)(ours)) + report(lora(name, 0)(ours))

@@ -301,7 +301,7 @@ def test_the_cache_knows_loras_by_content(comfy, shallow):
     def merge(clip):
         return run("CLIPMergeSimple", clip1=clip, clip2=our_clip("sd3", shallow.name("l_other")), ratio=0.5)[0]
 
-    assert passes(merge) == passes(merge) == ["clip_l"]
+    assert [passes(merge), passes(merge)] == [["clip_l"], []]
 
 
 def test_a_skeleton_goes_with_its_patchers(comfy, shallow):
