@@ -18,7 +18,7 @@ from ...weights.tensors import DTYPE_NAMES, TensorRef
 from ...weights.weight import Weight
 from ..clip.patches import tensor_digest
 from ..clip.protocols import Clip
-from ..compat import unpatched_weight
+from ..compat import running_context, unpatched_weight
 
 _PROJECTION = "text_projection.weight"
 _NO_FILE = Path("held by ComfyUI")
@@ -94,18 +94,18 @@ class HeldStamp:
     patcher: Any
     keys: list[str]
     path: Path = _NO_FILE
-    _hashes: tuple[str, str] = ("", "")  # of samples of the weights, and of all
+    _hashes: tuple[str, str] = ("", "")  # of the job and of samples of the weights, and of all the weights
 
     def verify(self) -> None:
         """Do nothing. Weights that a node has changed get a new key."""
 
     def key(self) -> str:
-        """Return the hash. It is taken at first use, and again whenever samples of the weights have changed."""
+        """Return the hash. It is taken once for each job, and again whenever samples of the weights have changed."""
         tensors = [tensor for key in self.keys for tensor in _as_stored(self.patcher, key)]
-        samples = digest([tensor.flatten()[:: max(1, tensor.numel() // _SAMPLES)].clone() for tensor in tensors])
-        if self._hashes[0] != samples:
+        samples = [tensor.flatten()[:: max(1, tensor.numel() // _SAMPLES)].clone() for tensor in tensors]
+        if self._hashes[0] != (state := digest(getattr(running_context(), "prompt_id", None), samples)):
             try:
-                self._hashes = samples, digest([tensor_digest(tensor) for tensor in tensors])
+                self._hashes = state, digest([tensor_digest(tensor) for tensor in tensors])
             except NoIdentity as reason:
                 raise TriptychError(f"{reason}.") from reason
         return self._hashes[1]

@@ -1,5 +1,8 @@
 """Split CLIP: the encoders of any CLIP, joined again, give what that CLIP gives."""
 
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 
@@ -65,6 +68,17 @@ def test_stocks_weights_are_known_by_their_values(comfy, shallow):
         table = first.cond_stage_model.clip_l.transformer.get_input_embeddings().weight
         table.data = table.index_fill(0, torch.tensor([320]), 0.1)  # the row of "a"
     assert_same(encode(joined("sd15", first), "a dog"), encode(first, "a dog"))
+
+
+def test_a_small_write_to_stocks_weights_after_the_split_is_seen_by_the_next_job(new_comfy, shallow):
+    clip = run("CLIPLoader", clip_name=shallow.name("clip_l"), type="stable_diffusion")[0]
+    ours = joined("sd15", clip)
+    for job in ("first", "second"):
+        with mock.patch("triptych.host.split.held.running_context", return_value=SimpleNamespace(prompt_id=job)):
+            assert_same(encode(ours, "a dog"), encode(clip, "a dog"))
+        with torch.inference_mode():
+            table = clip.cond_stage_model.clip_l.transformer.get_input_embeddings().weight
+            table.data = table.index_fill(0, torch.tensor([320]), 0.1)  # the row of "a"
 
 
 @pytest.mark.parametrize("switch", [False, True])
