@@ -71,7 +71,7 @@ def test_stocks_weights_are_known_by_their_values(comfy, shallow):
 
 
 def test_a_small_write_to_stocks_weights_after_the_split_is_seen_by_the_next_job(new_comfy, shallow):
-    clip = run("CLIPLoader", clip_name=shallow.name("clip_l"), type="stable_diffusion")[0]
+    clip = both(shallow, "sd15", ["l"])[1]
     ours = joined("sd15", clip)
     for job in ("first", "second"):
         with mock.patch("triptych.host.split.held.running_context", return_value=SimpleNamespace(prompt_id=job)):
