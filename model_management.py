@@ -11,7 +11,7 @@ import torch
 
 from .errors import TriptychError, check_choice, quoted
 
-PRECISIONS = ("auto", "fp32", "bf16")
+PRECISIONS = ("auto", "fp32", "bf16", "fast")
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 CPU = torch.device("cpu")
 
@@ -21,6 +21,7 @@ class Numerics:
     storage: torch.dtype | None = None  # weights are first rounded to this; None keeps the file's values
     compute: torch.dtype = torch.float32  # of the matrix products; norms and the residual are always float32
     storage_by_name: Mapping[str, torch.dtype] = field(default_factory=dict)  # for a model of several dtypes
+    is_fast: bool = False  # whether a CPU may take its quickest arithmetic, which rounds the inputs
 
     def storage_of(self, name: str) -> torch.dtype | None:
         return self.storage_by_name.get(name, self.storage)
@@ -77,10 +78,10 @@ def negotiate(
     if precision == "bf16":
         return Numerics(compute=torch.bfloat16)
     if precision == "fp32" or base is None or file_dtype is None:
-        return Numerics()
+        return Numerics(is_fast=precision == "fast")
     use_base = rule == "base" or (rule == "narrower" and file_dtype.itemsize > base.itemsize)
     wanted = (base if use_base else file_dtype, base, torch.float16)
-    return Numerics(storage=next(dtype for dtype in wanted if dtype not in uncastable))
+    return Numerics(next(dtype for dtype in wanted if dtype not in uncastable), is_fast=precision == "fast")
 
 
 def cast(weight: torch.Tensor, dtype: torch.dtype | None, storage: torch.dtype | None) -> torch.Tensor:

@@ -117,6 +117,7 @@ class Plan:
                 "layer": slot.layer,
                 "text": controls.texts.get(slot.part),
                 "strength": controls.strengths.get(slot.part, 1.0),
+                **({"fast": True} if encoder.precision == "fast" else {}),
             }
             settings |= {f"{slot.part} {name}": value for name, value in own.items()}
         return settings

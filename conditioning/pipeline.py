@@ -15,7 +15,7 @@ from ..encoders.encoder import Encoder, Source
 from ..engine.runtime import Runtime
 from ..engine.stats import CallStats
 from ..errors import NotFiniteError, PromptError, TriptychError, check_choice, clip_skip_advice
-from ..model_management import dtype_name, release_freed_memory
+from ..model_management import release_freed_memory
 from ..notices import gathering, notify
 from ..tokenizers.reader import Reading
 from .assembly import assemble, zero_output
@@ -46,10 +46,10 @@ def _usage(bound: BoundEncoder, chunks: Sequence[Pairs], stats: CallStats) -> st
     pad, end = bound.slot.pad, bound.slot.end
     tokens = sum(not isinstance(pair[0], int) or pair[0] != pad for chunk in chunks for pair in chunk)
     tokens += len(chunks) * (pad == end)
-    cost = f"{stats.seconds:.2f} s" if stats.passes else "cache hit"
+    cost = f"{stats.products}, {stats.seconds:.2f} s" if stats.passes else "cache hit"
     return (
         f"{bound.encoder.name}: {tokens} tokens in {len(chunks)} chunk{'s' * (len(chunks) != 1)}, {stats.device}, "
-        f"{bound.encoder.checkpoint.stored_as} weights, {dtype_name(stats.compute)} products, {cost}"
+        f"{bound.encoder.checkpoint.stored_as} weights, {cost}"
     )
 
 

@@ -7,6 +7,7 @@ import torch
 from ..encoders.batch import Outputs, OutputSpec, TokenSequence
 from ..engine.cache import CACHE
 from ..engine.hashing import digest
+from ..engine.kernel_choice import arithmetic_of
 from ..engine.runtime import Runtime
 from ..engine.stats import CallStats, measuring
 from .bound import BoundEncoder
@@ -74,7 +75,8 @@ def raw_outputs(
     patches = runtime.patches.get(bound.slot.key) or encoder.patches(runtime, bound.slot.storage)
     patched = "" if patches is None else patches.digest
     cached = runtime.cached and patched is not None
-    setting = repr((encoder.checkpoint.identity, patched, encoder.steering.digest, spec, numerics, device.type))
+    arithmetic = numerics, device.type, arithmetic_of(numerics, device)
+    setting = repr((encoder.checkpoint.identity, patched, encoder.steering.digest, spec, arithmetic))
 
     shortcuts = [_shortcut(bound, job, spec) for job in jobs]
     keys = [
@@ -97,7 +99,7 @@ def raw_outputs(
 
     names = dict.fromkeys(name for pair in keys for name in pair if name)
     with measuring() as stats:
-        stats.device, stats.compute = device, numerics.compute
+        stats.device = device
         known = CACHE.fetch_all(names, compute) if cached else compute({})[0]
     results = [
         _restored(shortcut, known[key], known[prefix_key] if prefix_key else None, bound.slot.zero_padding)

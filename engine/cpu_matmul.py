@@ -1,9 +1,9 @@
-"""Which kernel multiplies a tile on the CPU, and the size of tile that suits it.
+"""Which library multiplies a float32 tile on the CPU, and the size of tile that suits it.
 
 `torch.mm` is MKL's, which leaves AVX-512 unused on AMD's processors and repacks the tile. oneDNN, which torch also
 ships, does neither. On Intel's processors, with AVX2 alone, or on a short tile, oneDNN gains nothing or is the slower
-of the two. For a single row, as in generation, MKL was five times as slow on an AMD EPYC.
-docs/benchmarks-library.md has figures for longer inputs.
+of the two. For a single row, as in generation, MKL was five times as slow on an AMD EPYC. On Zen 4, oneDNN
+was 1.2 to 1.3 times as fast for 77 to 256 rows; on Ice Lake, 0.8 to 1.1 times.
 """
 
 import platform
@@ -32,7 +32,7 @@ def _onednn_works() -> bool:
         return False
 
 
-def _has_avx512() -> bool:
+def has_avx512() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
@@ -50,7 +50,7 @@ def _is_amd() -> bool:
 
 
 def _prefers_onednn(rows: int) -> bool:
-    suits = rows == 1 or (rows > FEW_ROWS and _has_avx512())
+    suits = rows == 1 or (rows > FEW_ROWS and has_avx512())
     return suits and _is_amd() and bool(torch.backends.mkldnn.enabled) and _onednn_works()
 
 

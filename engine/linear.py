@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 from math import prod
 from typing import Protocol
 
@@ -14,12 +15,12 @@ from ..weights.quant.format import Scratch, Tile
 from ..weights.quant.ggml import Ggml
 from ..weights.weight import Weight
 from ..weights.weight_set import WeightSet
-from . import cpu_matmul
+from .kernel_choice import kernel_for
+from .kernels import Kernel
 from .transfer import Feed
 from .values import Total, total_to_keep
 
 DEVICE_TILE = 1 << 24  # elements
-_WRITE_TO_OUT = ("cuda", "xpu", "meta")  # the meta device stands in for those where kernels are counted
 _UNPACKED_TILE, _TABLE_TILE = 1 << 23, 1 << 21  # elements
 
 
@@ -56,9 +57,13 @@ class Weights:
         self._tables = source.tables
         self._feed = feed or Feed(CPU)
         self.device = self._feed.device
+        self._feed.prepare(files)
         self._scratch = Scratch(self.device)
         self._host_scratch = self._scratch if self.device == CPU else Scratch(CPU)
         self.watched: dict[str, Total] = {}
+        self.arithmetic: set[str] = set()  # the names of the kernels that have run
+        self._kept: dict[str, Tile] = {}  # whole weights as they are stored, for generation on the CPU
+        self._room = 0  # the bytes that may still be added to them
 
     def watch(self, stage: str, total: torch.Tensor) -> None:
         """Give the runner a number that is finite if this stage is."""
@@ -83,33 +88,42 @@ class Weights:
     def _decodes_on_host(self, name: str, scratch: Scratch) -> bool:
         return scratch.device != CPU and not self._weights[name].format.decodes_on_device
 
-    def _unpacked_tiles(self, weight: Weight, format: Ggml, elements: int) -> Iterator[Tile]:
+    def _stored_tiles(self, name: str, weight: Weight, elements: int) -> Iterator[Tile]:
+        """Yield the tiles as they are stored. While there is room to keep a weight, it is read only once."""
+        if name not in self._kept and self._room and weight.stored_size <= self._room:
+            self._kept[name] = next(weight.tiles(self._files, 16 * prod(weight.shape)))
+            self._room -= weight.stored_size
+        if name in self._kept:
+            self._files.check_unwritten()
+        return weight.tiles(self._files, elements, self._kept.get(name))
+
+    def _unpacked_tiles(self, name: str, weight: Weight, format: Ggml, elements: int) -> Iterator[Tile]:
         """Yield a GGUF's tiles with their bits unpacked. That takes many small operations, so several go at once."""
         step = max(16, elements // weight.row_length // 16 * 16)
-        for stored in weight.tiles(self._files, max(1, _UNPACKED_TILE // elements) * step * weight.row_length):
+        for stored in self._stored_tiles(name, weight, max(1, _UNPACKED_TILE // elements) * step * weight.row_length):
             unpacked = format.unpack(stored, self._scratch)
             yield from (unpacked[start : start + step] for start in range(0, len(unpacked), step))
 
-    def _tiles(self, name: str, weight: Weight, rows: int) -> Iterator[Tile]:
-        """Yield the weight's tiles on the device, sized for a matmul with this many rows of input."""
-        format, is_whole = weight.format, weight is self._weights[name]
+    def _tiles(self, name: str, weight: Weight, elements_on_cpu: int) -> Iterator[Tile]:
+        """Yield the tiles of a weight, or of some of its rows, on the device."""
+        format, part = weight.format, name if weight is self._weights[name] else f"{name} {weight.order}"
+        if self.device == CPU and isinstance(format, Ggml):
+            return self._unpacked_tiles(part, weight, format, elements_on_cpu)
         if self.device == CPU:
-            elements = cpu_matmul.tile_elements(rows, weight.row_count, weight.row_length)
-            if isinstance(format, Ggml):
-                return self._unpacked_tiles(weight, format, elements)
-        else:
-            is_packed = format.stored.size < prod(format.shape) and not isinstance(format, Ggml)
-            elements = DEVICE_TILE * (2 if is_packed else 1)  # fewer kernels, in the same memory
-        stored = weight.tiles(self._files, elements)
+            return self._stored_tiles(part, weight, elements_on_cpu)
+        is_packed = format.stored.size < prod(format.shape) and not isinstance(format, Ggml)
+        stored = weight.tiles(self._files, DEVICE_TILE * (2 if is_packed else 1))  # fewer kernels, in the same memory
         if self._decodes_on_host(name, self._scratch):  # these are several times their size, so they never stay
             return (Tile(self._feed.send(weight.floats(tile, self._host_scratch))) for tile in stored)
-        size = sum(one.size for one in (format.stored, *format.scales)) if self._feed.room else 0
-        return self._feed.tiles(name if is_whole else f"{name} {weight.order}", stored, size, name in self._tables)
+        return self._feed.tiles(part, stored, weight.stored_size, name in self._tables)
 
     def keep_for_reuse(self, room: int) -> None:
         """Expect every weight to be used again and again: keep stored ones on the device, up to this many bytes."""
         self._files.keeps_pages = True
-        self._feed.room = 0 if self.device == CPU else max(room, self._feed.room)
+        if self.device == CPU:
+            self._room = room
+        else:
+            self._feed.room = max(room, self._feed.room)
 
     def _decode(self, name: str, tile: Tile, out: torch.Tensor, scratch: Scratch) -> torch.Tensor:
         """Decode a tile into `out`, or only copy it if `_tiles` has already decoded it on the CPU."""
@@ -131,7 +145,7 @@ class Weights:
 
     def tensor(self, name: str) -> torch.Tensor:
         """Return a whole weight of any rank, as a new tensor on the device."""
-        return self._whole(name, self._tiles(name, self._weights[name], 1), self._scratch)
+        return self._whole(name, self._tiles(name, self._weights[name], _TABLE_TILE), self._scratch)
 
     def rows(self, name: str, ids: Sequence[int] | torch.Tensor) -> torch.Tensor:
         """Look up ids of any shape in an embedding table, which is never cast whole or sent to the device."""
@@ -155,53 +169,49 @@ class Weights:
             cast(values, torch.float32, self._numerics.storage_of(name))
         return self._feed.send_once(self._rounded(name, values)[inverse])
 
-    def _multiply(self, matrix: torch.Tensor, columns: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        """Fill the float32 `out`, whatever the operands are. Apple's GPUs write nothing to an `out=` with an offset."""
-        if matrix.dtype == out.dtype and self.device == CPU:
-            return cpu_matmul.multiply(matrix, columns, out)
-        if matrix.dtype == out.dtype and self.device.type in _WRITE_TO_OUT:
-            return torch.mm(matrix, columns, out=out)
-        return out.copy_(torch.mm(matrix, columns))
+    def _multiply(self, name: str, weight: Weight, tile: Tile, kernel: Kernel) -> None:
+        """Multiply the next tile, straight from the file if the kernel takes it as it is stored."""
+        plain, held = weight.format.plain_dtype, self.held_dtype(name)
+        is_rounded = kernel.dtype == torch.float32 and rounds(plain, held)  # any other kernel rounds more
+        if plain == kernel.dtype and not is_rounded:
+            kernel.multiply(tile.values)
+            return
+        if kernel.dtype == torch.int8 and weight.format.is_stored_as_int8:
+            kernel.multiply(tile.values.view(torch.int8)).mul_(tile.scales[0])
+            return
+        buffer = self._scratch.get("tile", kernel.decodes_to, len(tile), weight.row_length)
+        if is_rounded and held is not None:
+            narrow = self._scratch.get("narrow", held, *buffer.shape)
+            kernel.multiply(buffer.copy_(narrow.copy_(self._decode(name, tile, buffer, self._scratch))))
+        elif self._decodes_on_host(name, self._scratch):
+            kernel.multiply(buffer.copy_(tile.values))
+        else:
+            weight.decode(tile, buffer, self._scratch, kernel.multiply)
 
-    def _matmul_by_tiles(self, name: str, columns: torch.Tensor, some: range | None, patched: bool) -> torch.Tensor:
-        """Compute weight @ columns, a tile at a time."""
-        weight = self._weights[name] if some is None else self._weights[name].some_rows(some)
-        out = torch.empty(weight.row_count, columns.shape[1], dtype=torch.float32, device=self.device)
-        compute, plain, held, done = self._numerics.compute, self._plain_dtype(name), self.held_dtype(name), 0
-        if patched and self._patched(name):
-            matrix = self.tensor(name) if some is None else self.tensor(name)[some.start : some.stop]
-            return self._multiply(matrix.to(compute), columns, out)
-        for tile in self._tiles(name, weight, columns.shape[1]):
-            if not done:
-                weight, columns = weight.for_matmul(columns, tile)
-            multiply = partial(self._multiply, columns=columns, out=out[done : done + len(tile)])
-            done += len(tile)
-            if plain == compute and not rounds(plain, held):
-                multiply(tile.values)
-                continue
-            buffer = self._scratch.get("tile", compute, len(tile), weight.row_length)
-            if held is not None and rounds(plain, held):
-                narrow = self._scratch.get("narrow", held, *buffer.shape)
-                multiply(buffer.copy_(narrow.copy_(self._decode(name, tile, buffer, self._scratch))))
-            elif self._decodes_on_host(name, self._scratch):
-                multiply(buffer.copy_(tile.values))
-            else:
-                weight.decode(tile, buffer, self._scratch, multiply)
-        return out
+    def _by_tiles(self, name: str, weight: Weight, columns: torch.Tensor) -> Kernel:
+        kind = kernel_for(weight.format, columns.shape[1], self._numerics, self.device)
+        tiles = self._tiles(name, weight, kind.tile_elements(columns.shape[1], weight.row_count, weight.row_length))
+        first = next(tiles)
+        weight, columns = weight.for_matmul(columns, first)
+        kernel = kind(columns, weight.row_count, self._scratch)
+        for tile in chain([first], tiles):
+            self._multiply(name, weight, tile, kernel)
+        return kernel
 
     def matmul(self, x: torch.Tensor, name: str, some: range | None = None, patched: bool = True) -> torch.Tensor:
-        """Compute x @ weight.T, or `some` of its columns. The fastest way is weight @ x.T, with x padded to 8 rows."""
-        flat = x.reshape(-1, x.shape[-1])
-        rows = len(flat)
-        if rows <= cpu_matmul.FEW_ROWS or self.device != CPU:
-            columns = flat.to(self._numerics.compute).contiguous().T
-        elif rows % 8 == 0 and flat.T.is_contiguous():
-            columns = flat.T.to(self._numerics.compute)
+        """Compute x @ weight.T, or `some` of its columns."""
+        columns = x.reshape(-1, x.shape[-1]).float().T
+        if patched and self._patched(name):
+            matrix = self.tensor(name) if some is None else self.tensor(name)[some.start : some.stop]
+            kernel = kernel_for(None, columns.shape[1], self._numerics, self.device)(
+                columns, len(matrix), self._scratch
+            )
+            kernel.multiply(matrix)
         else:
-            columns = self._scratch.get("columns", self._numerics.compute, flat.shape[1], rows + -rows % 8)
-            columns[:, :rows] = flat.T
-            columns[:, rows:] = 0
-        out = self._matmul_by_tiles(name, columns, some, patched)[:, :rows].T
+            weight = self._weights[name]
+            kernel = self._by_tiles(name, weight if some is None else weight.some_rows(some), columns)
+        self.arithmetic.add(kernel.name)
+        out = kernel.result()
         return out.reshape(*x.shape[:-1], out.shape[1])
 
     def input_scale(self, name: str) -> torch.Tensor | None:

@@ -48,8 +48,8 @@ def _difference(found: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype)
 
 
 class _SmallTiles(Weight):
-    def tiles(self, files: Files, elements: int) -> Iterator[Tile]:
-        return super().tiles(files, _TILE_ROWS * self.row_length)
+    def tiles(self, files: Files, elements: int, whole: Tile | None = None) -> Iterator[Tile]:
+        return super().tiles(files, _TILE_ROWS * self.row_length, whole)
 
 
 def matmul(new_feed: Callable[[], Feed], compute: torch.dtype) -> str | None:

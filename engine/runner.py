@@ -14,7 +14,7 @@ from .linear import Patches, Weights
 from .placement import place, planned_memory, release
 from .runtime import Runtime
 from .stack_room import with_stack_room
-from .stats import count_pass
+from .stats import count_pass, note_arithmetic
 from .transfer import Feed, Resident
 from .values import Total, all_finite, own_copy, tensors_in
 
@@ -65,6 +65,7 @@ class Runner:
             with torch.no_grad(), exact_arithmetic(feed.device), self.source.files() as files:
                 weights = Weights(self.source, files, numerics, patches, feed)
                 result = own_copy(with_stack_room(lambda: function(weights)))
+            note_arithmetic(weights.arithmetic)
             if check:
                 self.check_finite(weights.watched, result, altered or patches is not None)
             return result

@@ -20,9 +20,13 @@ class CallStats:
     seconds: float = 0.0
     device: torch.device = CPU  # of the last pass
     weights: str = "streamed"  # who held them in the last pass: a key of _HOLDERS
-    compute: torch.dtype = torch.float32
+    arithmetic: set[str] = field(default_factory=set)  # the names of the kernels that ran
     usage: list[str] = field(default_factory=list)  # a line on each encoder, where our own classes ran
     notices: list[str] = field(default_factory=list)
+
+    @property
+    def products(self) -> str:
+        return f"{' and '.join(sorted(self.arithmetic))} products"
 
     def __str__(self) -> str:
         return (
@@ -54,6 +58,11 @@ def count_pass(device: torch.device, weights: str) -> None:
     for stats in _open.get():
         stats.passes += 1
         stats.device, stats.weights = device, weights
+
+
+def note_arithmetic(names: set[str]) -> None:
+    for stats in _open.get():
+        stats.arithmetic |= names
 
 
 def note_result(usage: list[str], notices: list[str]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..model_management import copy_to
+from ..weights.mapping import Files
 from ..weights.quant.format import Tile
 
 LANES = 3
@@ -40,6 +41,9 @@ class Feed:
         self.device, self._resident = device, resident
         self.room = 0  # the bytes of further tiles that may stay on the device until the pass ends
         self._kept: dict[str, list[Tile]] = {}
+
+    def prepare(self, files: Files) -> None:
+        """Have the files read into the memory that is quickest to send."""
 
     def send(self, raw: torch.Tensor) -> torch.Tensor:
         """Return the tensor on the device. It is valid for work that is queued before the next call."""
@@ -81,6 +85,7 @@ class Feed:
 class _Lane:
     pinned: torch.Tensor | None = None
     on_device: torch.Tensor | None = None
+    source: torch.Tensor | None = None  # what was copied straight from a file's buffer, which must not be reused yet
     used: Any = None  # an event after the last work that reads on_device
 
 
@@ -100,25 +105,35 @@ class StreamedFeed(Feed):
         except RuntimeError:  # the system will lock no more memory; copies then block, and are still right
             return torch.empty(size, dtype=torch.uint8)
 
+    def prepare(self, files: Files) -> None:
+        files.allocate = lambda size: self._pinned(size).numpy()
+
     def send(self, raw: torch.Tensor) -> torch.Tensor:
         return self.send_all([raw])[0]
 
     def send_all(self, raws: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Send them in one pinned copy, since a copy from ordinary memory would wait for all queued work."""
+        """Send them from pinned memory, since a copy from ordinary memory would wait for all queued work."""
         if self._last is not None:
             self._last.used = self._computing.record_event()
         lane = self._last = next(self._lanes)
         if lane.used is not None:
             lane.used.synchronize()
         *starts, size = accumulate((raw.nbytes + -raw.nbytes % _ALIGNMENT for raw in raws), initial=0)
-        if lane.pinned is None or lane.on_device is None or len(lane.pinned) < size:
-            lane.pinned = self._pinned(size)
+        lane.source = raws[0] if raws[0].is_contiguous() and raws[0].is_pinned() else None
+        skipped = 0 if lane.source is None else [*starts, size][1]  # the bytes that need no copy into the lane
+        if lane.on_device is None or len(lane.on_device) < size:
             lane.on_device = torch.empty(size, dtype=torch.uint8, device=self.device)
             self._copying.wait_stream(self._computing)  # the allocator may hand out memory that queued work reads
+        if lane.pinned is None or len(lane.pinned) < size - skipped:
+            lane.pinned = self._pinned(size - skipped)
         for raw, start in zip(raws, starts, strict=True):
-            _placed(lane.pinned, start, raw).copy_(raw)
+            if start >= skipped:
+                _placed(lane.pinned, start - skipped, raw).copy_(raw)
         with self._api.stream(self._copying):
-            lane.on_device[:size].copy_(lane.pinned[:size], non_blocking=True)
+            if lane.source is not None:
+                _placed(lane.on_device, 0, lane.source).copy_(lane.source, non_blocking=True)
+            if skipped < size:
+                lane.on_device[skipped:size].copy_(lane.pinned[: size - skipped], non_blocking=True)
         self._computing.wait_stream(self._copying)
         return [_placed(lane.on_device, start, raw) for raw, start in zip(raws, starts, strict=True)]
 

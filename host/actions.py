@@ -11,7 +11,6 @@ from ..encoders.compare.report import percent
 from ..encoders.encoder import Encoder, load
 from ..encoders.loading.vocabularies import vocabulary_identity
 from ..errors import TriptychError, check_choice
-from ..model_management import dtype_name
 from ..notices import gathering
 from .files import fitting, folders, saved
 from .runtime import host_runtime, progress
@@ -76,12 +75,12 @@ def encoder_identity(name: str | None, part: str | None, model: str | None) -> o
 def load_encoder(name: str, device: str, precision: str, part: str | None, model: str | None) -> Shown:
     with gathering() as notices:
         encoder = _opened(name, part, model, device, precision)
-    chosen, numerics = encoder.resolve(host_runtime())
+    chosen = encoder.resolve(host_runtime())[0]
     lines = [
         ", ".join(
             [encoder.name, f"{encoder.architecture.depth} blocks", encoder.checkpoint.stored_as, *encoder.changes]
         ),
-        f"Runs on {chosen} with {dtype_name(numerics.compute)} products",
+        f"Runs on {chosen}",
     ]
     return shown(lines, encoder, notices=notices)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from support.processors import quickest_at
 from support.store import Store
 from triptych.encoders import encoder
 from triptych.engine.cache import CACHE
@@ -52,6 +53,12 @@ def cache_folder(tmp_path_factory, monkeypatch):
     CACHE.forget()
     yield folder
     shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def float32_is_quickest():
+    with quickest_at():
+        yield
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ import sys
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -117,6 +117,7 @@ class Files:
         self._touched: dict[tuple[_Mapping, int], bool] = {}  # for each stretch, whether it was in the cache
         self._reader: ThreadPoolExecutor | None = None
         self._requested: set[tuple[_Mapping, int]] = set()  # the stretches that it has been given
+        self.allocate: Callable[[int], Any] = partial(np.empty, dtype=np.uint8)  # gives the memory for large reads
         self._spare: deque[Any] = deque(maxlen=_MOST_SPARE)
 
     def __enter__(self) -> "Files":
@@ -143,6 +144,11 @@ class Files:
         if mapping is not None and not _still_protected(file):
             raise self._stamps[path].changed()
         return file, mapping
+
+    def check_unwritten(self) -> None:
+        """Raise if someone waits to write to a mapped file. Call it before using what was read long ago."""
+        for path in self._open:
+            self._opened(path)
 
     def _read_ahead(self, mapping: _Mapping, offset: int) -> None:
         """Have the disk fetch what follows while this weight is multiplied. A file in RAM never starts the thread."""
@@ -176,7 +182,7 @@ class Files:
         if size < _SMALLEST_REUSED:
             return np.empty(size, np.uint8)
         fitting = [index for index, spare in enumerate(self._spare) if len(spare) >= size]
-        whole = self._spare[fitting[0]] if fitting else np.empty(size, np.uint8)
+        whole = self._spare[fitting[0]] if fitting else self.allocate(size)
         if fitting:
             del self._spare[fitting[0]]
         part = whole[:size]

@@ -41,6 +41,11 @@ class Weight:
     def row_length(self) -> int:
         return self.shape[-1] if self.shape else 1
 
+    @cached_property
+    def stored_size(self) -> int:
+        """The bytes that its tensor has in the file, with its scales."""
+        return sum(one.size for one in (self.stored, *self.format.scales))
+
     def check(self, label: str, name: str) -> None:
         """Raise unless this decodes to a model's floats."""
         if isinstance(self.format, Unreadable):
@@ -100,13 +105,17 @@ class Weight:
             return Tile(whole.values[:, list(self.order)], whole.scales)
         return whole[list(self.order)]
 
-    def tiles(self, files: Files, elements: int) -> Iterator[Tile]:
-        """All rows in turn, in tiles of about this many elements."""
+    def tiles(self, files: Files, elements: int, whole: Tile | None = None) -> Iterator[Tile]:
+        """All rows in turn, in tiles of about this many elements. `whole` is all of them, if they were read before."""
         if 0 in self.shape:
             return
         step = max(16, elements // self.row_length // 16 * 16)
         first = self._first_stored_row or 0
-        whole = self._whole(files) if self._first_stored_row is None else None
+        if whole is None and self._first_stored_row is None:
+            whole = self._whole(files)
+        if whole is not None and step >= self.row_count:
+            yield whole
+            return
         for start in range(0, self.row_count, step):
             stop = min(start + step, self.row_count)
             yield self.format.read(files, first + start, first + stop) if whole is None else whole[start:stop]

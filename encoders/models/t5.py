@@ -102,10 +102,17 @@ class T5Model(Model):
         far = (exact + (growth * (half - exact)).long()).clamp(max=half - 1)
         return ((relative > 0) * half + torch.where(distance < exact, distance, far)).to(self.weights.device)
 
+    def bias_by_distance(self, n: int) -> torch.Tensor:
+        """Return block n's own bias, as [heads, distances]."""
+        return self.weights.tensor(_BIAS.format(n=n))[self.buckets].T.contiguous()
+
+    @cached_property
+    def shared_bias(self) -> torch.Tensor:
+        return self.bias_by_distance(0)
+
     def attend(self, n: int, x: torch.Tensor) -> torch.Tensor:
         stem = f"encoder.block.{n}.layer.0"
-        table = self.weights.tensor(_BIAS.format(n=n if "bias_per_block" in self.architecture.flags else 0))
-        by_distance = table[self.buckets].T.contiguous()  # [heads, distances]
+        by_distance = self.bias_by_distance(n) if "bias_per_block" in self.architecture.flags else self.shared_bias
         zero = len(self.buckets) // 2
 
         def bias(start: int, stop: int, keys: int) -> torch.Tensor:

@@ -7,6 +7,7 @@ import comfy.model_management as management
 import torch
 
 from ...engine.hashing import NoIdentity, digest
+from ...engine.kernel_choice import arithmetic_of
 from ...engine.values import map_tensors
 from ..clip.patches import patches_for
 from . import code
@@ -26,6 +27,7 @@ def _numerics(device: torch.device) -> tuple[object, ...]:
 class ModelKey:
     def __init__(self, request: LoadRequest, skeleton: Skeleton, as_built: Snapshot) -> None:
         self._request, self._streaming, self._as_built = request, skeleton.streaming, as_built
+        self._code = code.ReachedCode(as_built.code.values)
 
     @cached_property
     def _built(self) -> str:
@@ -45,16 +47,16 @@ class ModelKey:
             raise NoIdentity("the node gives it an object that it may write to")
         digest(map_tensors(invocation.tokens, lambda tensor: None))  # it raises for tokens of an unknown kind
         patches = self._streaming.patches
-        if call.code is None:
-            call.code = digest(code.HOST_CODE, code.describe_code(self._as_built.code.values()))
+        call.code = call.code or code.HOST_CODE + self._code.digest()
         if patches is not None and invocation.path:  # a LoRA on one encoder leaves the others' entries valid
             patches = patches_for(f"{invocation.path}.", patches.ordinary, patches.hooks, patches.wrappers)
         if patches is not None and patches.digest is None:
             raise NoIdentity(patches.why_no_digest)
         # Stock rounds a patched weight otherwise than streaming does, so who holds it counts.
-        patched = patches and (patches.digest, holder, code.describe_patching())
+        patched = patches and (patches.digest, holder, code.PATCHING.digest())
         settings = sorted(repr((change.place, change.name, change.after)) for change in changes)
-        numerics = _numerics(call.patcher.load_device)
+        device = call.patcher.load_device
+        numerics = _numerics(device), arithmetic_of(self._streaming.numerics, device) if holder == "streamed" else []
         sliders = {path: steering.digest for path, steering in sliders_of(call.patcher, invocation.path).items()}
         strengths = {} if invocation.path else dict(call.strengths)  # they act on what an encoder's `encode` returns
         changed = settings, patched, sliders, strengths

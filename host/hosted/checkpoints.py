@@ -34,7 +34,7 @@ def _hosted_clip(load_clip: Callable[..., Any], path: str) -> tuple[Clip | None,
 
         if (file := open_checkpoint(Path(path))) is None:
             return None, []
-        return checked_clip(LoadRequest((file,), "checkpoint", load_clip, {}, weights=settings.switch_weights()))
+        return checked_clip(LoadRequest((file,), "checkpoint", load_clip, {}, **settings.switch_options()))
     except Exception as error:
         failure = error
     return stock_instead(lambda: load_clip([path]), failure, may_be_unused=True), [AS_STOCK]

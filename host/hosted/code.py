@@ -3,9 +3,11 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from importlib import metadata
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -15,6 +17,7 @@ import torch
 from comfy.cli_args import args
 
 from ...engine.hashing import NoIdentity, digest
+from .watch import Watch
 
 _COMFY = Path(comfy.sd.__file__).parent
 _OURS = __name__.removesuffix("host.hosted.code")
@@ -127,6 +130,15 @@ class _Walk:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._seen: set[int] = set()
+        self._views: dict[int, Iterable[object]] = {}  # of each namespace, class and container that it looked into
+        self._classes: list[type] = []
+        self._functions: list[FunctionType] = []
+
+    def watch(self) -> Watch:
+        """Return a watch on all that the lines came from."""
+        views, classes, functions = list(self._views.values()), self._classes, self._functions
+        bases, codes = attrgetter("__mro__"), attrgetter("__code__")
+        return Watch(lambda: chain(*views, map(bases, classes), map(codes, functions), *map(enclosed, functions)))
 
     def _is_new(self, value: object) -> bool:
         is_new = id(value) not in self._seen
@@ -138,12 +150,15 @@ class _Walk:
         for base in kind.__mro__[:-1]:
             if self._is_new(base):
                 self.lines.append(class_name(base))
+                self._classes.append(base)
+                self._views[id(base)] = vars(base).values()
                 for name, value in list(vars(base).items()):
                     if (callable(value) or not name.startswith("__")) and (_may_run(name) or not is_module):
                         self.value(name, value)
 
     def _named(self, namespace: Mapping[str, Any], names: tuple[str, ...], depth: int = 0) -> None:
         """Follow the names that a function uses: globals, or the parts of one such as torch.nn.functional.linear."""
+        self._views[id(namespace)] = namespace.values()
         for name in names:
             if name not in namespace:
                 continue
@@ -155,6 +170,7 @@ class _Walk:
 
     def _function(self, name: str, function: FunctionType) -> None:
         self.lines.append(f"{name}={function_name(function)}")
+        self._functions.append(function)
         self.value(name, enclosed(function))  # torch.no_grad and its like enclose the function that they wrap
         module = str(function.__globals__.get("__name__"))
         if _is_followed(module) or (name == "forward" and module.startswith("torch.nn.")):
@@ -170,6 +186,7 @@ class _Walk:
             else:
                 self.lines.append(f"{name}={value.__qualname__}")
         elif kind in (tuple, list, dict) and depth < 4:
+            self._views[id(value)] = value.values() if kind is dict else value
             for item in [pair for pair in value.items() if type(pair[0]) is str] if kind is dict else value:
                 self.value(name, item, depth + 1)
         elif kind in (classmethod, staticmethod, MethodType, property):
@@ -185,24 +202,33 @@ class _Walk:
             self.value(name, getattr(value, "__dict__", {}).get("__wrapped__"))
 
 
-def describe_code(held: Iterable[object]) -> list[str]:
-    """List the functions and constants that these classes and functions can reach.
+class ReachedCode:
+    """The functions and constants that some classes and functions can reach."""
 
-    Another pack's code among them raises NoIdentity, and so does any hook on all modules.
-    """
-    walk = _Walk()
-    for value in held:
-        if isinstance(value, type):
-            walk.members(value)
-        else:
-            walk.value("held", value)
-    own = vars(torch.nn.modules.module)
-    for hook in [*own["_global_forward_hooks"].values(), *own["_global_forward_pre_hooks"].values()]:
-        walk.value("hook", hook)  # this names the pack, if it can
-        raise NoIdentity("another pack has a hook on every layer")
-    return walk.lines
+    def __init__(self, held: Callable[[], Iterable[object]]) -> None:
+        self._held = held
+        self._known: tuple[str, Watch, Watch] | None = None
+
+    def digest(self) -> str:
+        """Return their hash. Another pack's code among them raises NoIdentity, and so does any hook on all modules."""
+        own = vars(torch.nn.modules.module)
+        for hook in [*own["_global_forward_hooks"].values(), *own["_global_forward_pre_hooks"].values()]:
+            _Walk().value("hook", hook)  # this names the pack, if it can
+            raise NoIdentity("another pack has a hook on every layer")
+        if self._known is None or not all(watch.holds() for watch in self._known[1:]):
+            walk = _Walk()
+            for value in self._held():
+                if isinstance(value, type):
+                    walk.members(value)
+                else:
+                    walk.value("held", value)
+            self._known = digest(walk.lines), walk.watch(), Watch(self._held)
+        return self._known[0]
 
 
-def describe_patching() -> list[str]:
-    """List the code by which ComfyUI applies a LoRA, as `describe_code` does."""
-    return describe_code([getattr(sys.modules.get(module), name, None)] for module, name in _FOR_PATCHES.items())
+def _patching() -> list[object]:
+    """Return the code by which ComfyUI applies a LoRA."""
+    return [getattr(sys.modules.get(module), name, None) for module, name in _FOR_PATCHES.items()]
+
+
+PATCHING = ReachedCode(_patching)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 NO_FILE = "none"
 WEIGHTS = ("auto", "streamed", "stock")
 _last_seen = LRU(lambda: 64)  # by a loader's inputs: the folders of its files, and its fingerprint
+_identities = LRU(lambda: 64)  # by a loader's paths and type: the stamps of the files, and the request's identity
 
 
 @dataclass(frozen=True)
@@ -112,13 +113,24 @@ def kept_while_away(names: object, find: Callable[[], tuple[Sequence[str], objec
     return fingerprint
 
 
+def _files_identity(call: LoaderCall) -> str:
+    """Return the request's identity. That of files which need nothing beside them lasts as long as their stamps."""
+    stamps, known = _identities.get(key := repr((call.paths, call.kind))) or ((), "")
+    if stamps and all(stamp.holds() for stamp in stamps):
+        return known
+    request = call.request()
+    if request.stock_reads_the_files:
+        _identities.put(key, (request.stamps, request.identity), 1)
+    return request.identity
+
+
 def identity(names: object, call: Callable[[], LoaderCall]) -> object:
     """Return a fingerprint of a loader's files and of the embeddings, so that ComfyUI reruns it when they change."""
 
     def find() -> tuple[Sequence[str], object]:
         try:
             chosen = call()
-            return chosen.paths, (chosen.request().identity, folders.embeddings_identity())
+            return chosen.paths, (_files_identity(chosen), folders.embeddings_identity())
         except Exception:  # it will be left to stock, or its error shown, when the node runs
             return (), (folders.loadable_identity(), folders.embeddings_identity())
 

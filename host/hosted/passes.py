@@ -18,6 +18,7 @@ from ..compat import replaced
 from ..runtime import host_runtime
 from .call import Call, Invocation
 from .checks import check_result, may_skip_blocks
+from .parts import modules_of
 from .route import Route
 from .snapshot import applied
 from .steering import sliders_of, steered
@@ -33,7 +34,7 @@ _FOR_THE_KV_CACHE = 1 << 30
 def _run_on(root: torch.nn.Module, device: torch.device, call: Call, invocation: Invocation, route: Route) -> Any:
     """Run the invocation on the skeleton or on stock's model, with the shortcuts if the route allows them."""
     module = root.get_submodule(invocation.path)
-    for part in module.modules():
+    for part in modules_of(module).values():
         if "execution_device" in vars(part):
             vars(part)["execution_device"] = device
     tokens = map_leaves(invocation.tokens, lambda leaf: leaf)  # Gemma 4 empties the dicts among its tokens
@@ -50,7 +51,7 @@ def _run_on(root: torch.nn.Module, device: torch.device, call: Call, invocation:
 @contextmanager
 def _buffers_on(root: torch.nn.Module, device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
-        for module in root.modules():
+        for module in modules_of(root).values():
             for name, buffer in module._buffers.items():
                 if buffer is not None and buffer.device != device:
                     stack.callback(module._buffers.__setitem__, name, buffer)

@@ -59,7 +59,7 @@ class LoadRequest:
     @property
     def is_away(self) -> bool:
         """Whether a file's whole folder is gone, as when a drive is unplugged or a network share sleeps."""
-        return not all(real_path(stamp.path).parent.is_dir() for stamp in self.stamps)
+        return not all(stamp.path.exists() or real_path(stamp.path).parent.is_dir() for stamp in self.stamps)
 
     @property
     def identity(self) -> str:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial, reduce
-from operator import is_
+from itertools import chain
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from ...engine.hashing import digest
 from ..clip.lazy import LazyTensor
 from .code import PLAIN, enclosed
+from .watch import Watch, differ
 
 PROBE = "triptych_probe"  # the name of a layer that we add, and that never runs
 # Where a pass runs, which is in the key already; what we and ComfyUI keep on a model; and hooks that no pass uses.
@@ -79,14 +80,40 @@ def _put(container: Any, name: Any, value: Any) -> None:
         container[name] = value
 
 
-def _differ(one: Any, other: Any) -> bool:
-    return len(one) != len(other) or not all(map(is_, one, other))
-
-
 def _fingerprint(value: Any) -> str:
     if isinstance(value, (set, frozenset)):
         return repr(sorted(map(repr, value)))
     return digest(value.read() if isinstance(value, LazyTensor) else torch.as_tensor(value))
+
+
+@dataclass(frozen=True, eq=False)
+class _Entries:
+    """A dict, or the attributes of an object, as they are and as they were."""
+
+    place: tuple[Any, ...]
+    owner: object
+    kind: type
+    now: dict[Any, Any]
+    then: dict[Any, Any]
+
+    @property
+    def is_altered(self) -> bool:
+        now, then = self.now, self.then
+        return type(self.owner) is not self.kind or differ(now.values(), then.values()) or differ(now, then)
+
+    def changes(self) -> Iterator[Change]:
+        if type(self.owner) is not self.kind:
+            yield Change(self.place[:-1], self.place[-1] if self.place else "its class", self.owner, self.owner)
+        for name in {**self.then, **self.now}:
+            before, after = self.then.get(name, _ABSENT), self.now.get(name, _ABSENT)
+            if before is not after and name not in _IGNORED and not is_own_method(self.owner, name, after):
+                yield Change(self.place, name, before, after)
+
+
+def _watch(dicts: Sequence[_Entries]) -> Watch:
+    owners, empty = [one.owner for one in dicts if one.kind is not dict], [one.now for one in dicts if not one.now]
+    views = [view for one in dicts if one.now for view in (one.now.keys(), one.now.values())]
+    return Watch(lambda: chain(map(type, owners), [any(empty)], *views))
 
 
 class Snapshot:
@@ -97,10 +124,12 @@ class Snapshot:
         self.code: dict[int, object] = {}  # the classes and functions that it held, by their ids
         self.opaque: list[str] = []  # the kinds of object that cannot be looked into
         self._seen: dict[int, tuple[int, object]] = {}
-        self._dicts: list[tuple[tuple[Any, ...], object, type, dict[Any, Any], dict[Any, Any]]] = []
+        self._dicts: list[_Entries] = []
         self._lists: list[tuple[tuple[Any, ...], list[Any], list[Any]]] = []
         self._buffers: list[tuple[tuple[Any, ...], Any, str]] = []  # these can change in place
         self._walk(root, ())
+        self._altered: list[_Entries] = []  # the few that have ever differed
+        self._others = _watch(self._dicts)
 
     def _walk(self, value: Any, place: tuple[Any, ...]) -> None:
         if type(value) in PLAIN:
@@ -136,7 +165,7 @@ class Snapshot:
             self.opaque.append(type(value).__name__)
 
     def _walk_entries(self, owner: object, entries: dict[Any, Any], place: tuple[Any, ...]) -> None:
-        self._dicts.append((place, owner, type(owner), entries, dict(entries)))
+        self._dicts.append(_Entries(place, owner, type(owner), entries, dict(entries)))
         self.code[id(type(owner))] = type(owner)
         self.description.append(type(owner).__qualname__)
         for name, item in entries.items():
@@ -146,19 +175,16 @@ class Snapshot:
 
     def changes(self) -> list[Change]:
         """Return how the model now differs from the one that was recorded."""
-        changes = [Change(place, _ALL_ITEMS, then, now[:]) for place, now, then in self._lists if _differ(now, then)]
+        changes = [Change(place, _ALL_ITEMS, then, now[:]) for place, now, then in self._lists if differ(now, then)]
         for place, value, fingerprint in self._buffers:
             if _fingerprint(value) != fingerprint:
                 changes.append(Change(place[:-1], place[-1], value, value))
-        for place, owner, kind, now, then in self._dicts:
-            if type(owner) is not kind:
-                changes.append(Change(place[:-1], place[-1] if place else "its class", owner, owner))
-            if (now or then) and (_differ(now.values(), then.values()) or _differ(now, then)):
-                for name in {**then, **now}:
-                    before, after = then.get(name, _ABSENT), now.get(name, _ABSENT)
-                    if before is not after and name not in _IGNORED and not is_own_method(owner, name, after):
-                        changes.append(Change(place, name, before, after))
-        return changes
+        if not self._others.holds():
+            known = set(self._altered)
+            self._altered = [one for one in self._dicts if one in known or one.is_altered]
+            known.update(self._altered)
+            self._others = _watch([one for one in self._dicts if one not in known])
+        return changes + [change for one in self._altered for change in one.changes()]
 
     def restore(self, root: torch.nn.Module, kept: Sequence[Change]) -> None:
         """Put the model back as it was when `changes` returned `kept`."""

@@ -39,7 +39,7 @@ def injected(patcher: Patcher) -> Iterator[None]:
 
 def _known_obstacle(request: LoadRequest, skeleton: Skeleton) -> str | None:
     """Return what keeps ComfyUI from holding these weights, as far as that shows before it has tried."""
-    if request.precision != "auto":
+    if request.precision not in ("auto", "fast"):
         return f"ComfyUI has no precision {request.precision}"
     for stored in skeleton.origins.values():
         if stored.weight.format.plain_dtype is None and not request.stock_reads_the_files:

@@ -37,9 +37,7 @@ def _load_clip(kind: object, lines: list[str], load_clip: Callable[..., Any], *a
         kind = kind if isinstance(kind, str) else getattr(arguments.get("clip_type"), "name", "stable_diffusion")
     except (KeyError, TypeError, ValueError):
         return load_clip(*args, **kwargs)
-    clip, report = load.load(
-        load.LoaderCall(load_clip, paths, arguments, kind.lower(), "auto", settings.switch_weights())
-    )
+    clip, report = load.load(load.LoaderCall(load_clip, paths, arguments, kind.lower(), **settings.switch_options()))
     lines += report
     return clip
 
@@ -63,7 +61,7 @@ def _run_loader(run: Callable[[], Any], sort: str, inputs: Mapping[str, Any], li
     paths = _paths(dict(sorted(item for item in inputs.items() if item[0].startswith("clip_name"))))
     if len(paths) != sum(input.startswith("clip_name") for input in inputs):
         return run()
-    call = load.call_on(paths, inputs.get("type", "stable_diffusion"), weights=settings.switch_weights())
+    call = load.call_on(paths, inputs.get("type", "stable_diffusion"), **settings.switch_options())
     clip, report = load.load(replace(call, fallback=lambda: run()[0]))
     lines += report
     return (clip,)
@@ -108,7 +106,7 @@ def _fingerprint(run: Any, node_id: str) -> str | None:
         node = run.dynprompt.get_node(node_id)
         if node["class_type"] in _loaders and not is_left_out(node):
             loaded_from = _loaded_from(run.dynprompt.get_original_prompt(), node_id, node)
-            fingerprint = str((loaded_from, settings.switch_weights()))
+            fingerprint = str((loaded_from, settings.switch_options()))
             messages.note_fingerprint(run.prompt_id, node_id, fingerprint)
             return fingerprint
     return None

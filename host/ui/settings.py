@@ -40,12 +40,13 @@ SWITCH = Toggle("Triptych.ReplaceLoaders", "TRIPTYCH_REPLACE_LOADERS", default=F
 GGUF_SWITCH = Toggle("Triptych.ReplaceGgufLoaders", "TRIPTYCH_REPLACE_GGUF_LOADERS", default=False)
 ENCODE_AHEAD = Toggle("Triptych.EncodeAhead", "TRIPTYCH_ENCODE_AHEAD", default=True)
 STREAM = Toggle("Triptych.StreamWeights", "TRIPTYCH_STREAM_WEIGHTS", default=False)
+FAST = Toggle("Triptych.Fast", "TRIPTYCH_FAST", default=False)
 _DISK_CACHE, _DISK_CAP = "Triptych.DiskCache", "Triptych.DiskCacheMiB"
 
 
-def switch_weights() -> str:
-    """Return the value of `weights` that the switch loads with."""
-    return "streamed" if STREAM.is_on() else "auto"
+def switch_options() -> dict[str, Any]:
+    """Return the `precision` and `weights` that the switch loads with."""
+    return {"precision": "fast" if FAST.is_on() else "auto", "weights": "streamed" if STREAM.is_on() else "auto"}
 
 
 def apply_cache_settings() -> None:
@@ -57,6 +58,6 @@ def apply_cache_settings() -> None:
 
 def overrides() -> dict[str, str]:
     """Return, for each setting that a variable overrides, that variable with its value."""
-    variables = {toggle.setting: toggle.variable for toggle in (SWITCH, GGUF_SWITCH, ENCODE_AHEAD, STREAM)}
+    variables = {toggle.setting: toggle.variable for toggle in (SWITCH, GGUF_SWITCH, ENCODE_AHEAD, STREAM, FAST)}
     variables |= {_DISK_CACHE: disk_cache.FOLDER_VARIABLE, _DISK_CAP: disk_cache.CAP_VARIABLE}
     return {setting: f"{name}={_value_of(name)}" for setting, name in variables.items() if _value_of(name)}

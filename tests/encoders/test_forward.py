@@ -6,6 +6,7 @@ import transformers as hf
 
 import triptych
 from support.checks import assert_close, error, padded_batch
+from support.processors import quickest_at
 from support.tiny import MODELS, reference
 from triptych.encoders.models import layers
 
@@ -66,7 +67,8 @@ def test_bf16_products_stay_close_where_fp16_would_overflow():
     exact, quick = (triptych.load("google/flan-t5-small", precision=precision) for precision in ("fp32", "bf16"))
     ids = [exact.tokenize(PROMPTS[0])]
     assert exact.hidden_states(ids, layer=-2).abs().max() > torch.finfo(torch.float16).max / 2
-    assert 1e-4 < error(quick.hidden_states(ids), exact.hidden_states(ids)) < 0.05
+    with quickest_at("BFloat16"):
+        assert 1e-4 < error(quick.hidden_states(ids), exact.hidden_states(ids)) < 0.05
 
 
 def test_raw_target_is_the_encoders_own_output(tiny):

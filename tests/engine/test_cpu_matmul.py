@@ -24,7 +24,7 @@ MATRICES = {"half": randn(1300, 96).half(), "float": randn(700, 96, seed=1), "sh
 @pytest.fixture
 def matmul(tmp_path, monkeypatch):
     """On an AMD processor with AVX-512, in a process that has not yet tried oneDNN."""
-    monkeypatch.setattr(cpu_matmul, "_has_avx512", lambda: True)
+    monkeypatch.setattr(cpu_matmul, "has_avx512", lambda: True)
     monkeypatch.setattr(cpu_matmul, "_describe_processor", lambda: AMD)
     monkeypatch.setattr(cpu_matmul, "_is_amd", cache(cpu_matmul._is_amd.__wrapped__))
     monkeypatch.setattr(cpu_matmul, "_onednn_works", cache(cpu_matmul._onednn_works.__wrapped__))
@@ -72,7 +72,7 @@ def test_nan_stays_in_its_own_row(matmul):
 
 @pytest.mark.parametrize("reason", ["few rows", "no AVX-512", "Intel", "turned off"])
 def test_where_onednn_is_not_used(matmul, onednn_rows, reason, monkeypatch):
-    monkeypatch.setattr(cpu_matmul, "_has_avx512", lambda: reason != "no AVX-512")
+    monkeypatch.setattr(cpu_matmul, "has_avx512", lambda: reason != "no AVX-512")
     monkeypatch.setattr(cpu_matmul, "_describe_processor", lambda: INTEL if reason == "Intel" else AMD)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", reason != "turned off")
     check(matmul, 8 if reason == "few rows" else 77)
@@ -83,7 +83,7 @@ def test_where_onednn_is_not_used(matmul, onednn_rows, reason, monkeypatch):
 def test_only_amd_gets_the_small_tile(is_amd, elements, monkeypatch):
     """On a Xeon it makes SD3 8% slower."""
     monkeypatch.setattr(cpu_matmul, "_is_amd", lambda: is_amd)
-    monkeypatch.setattr(cpu_matmul, "_has_avx512", lambda: False)
+    monkeypatch.setattr(cpu_matmul, "has_avx512", lambda: False)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     assert cpu_matmul.tile_elements(48, 4096, 4096) == elements
 

@@ -8,7 +8,7 @@ import torch
 
 import random_files
 import triptych
-from support.checks import assert_same_result
+from support.checks import assert_close, assert_same_result
 from support.ggufs import write_vector
 from support.meta_memory import MetaMemory
 from support.shallow import randn
@@ -155,6 +155,29 @@ def test_a_lane_is_reused_only_after_the_work_on_it():
     queues.log.append("again")
     assert feed.send(torch.ones(2, 2, dtype=torch.float16)).data_ptr() == tiles[0].data_ptr()
     assert queues.log[-4:] == ["event 2 on compute", "wait for event 0 on compute", "on copy", "compute after copy"]
+
+
+@pytest.mark.parametrize("name", ["t5", "t5_scaled", "t5_q5"])
+def test_a_file_that_is_not_mapped_is_read_straight_into_pinned_memory(shallow, monkeypatch, name):
+    source, pinned = triptych.load(shallow.path(name)).checkpoint.weight_set, []
+    key, x = "encoder.block.0.layer.1.DenseReluDense.wi_0.weight", torch.ones(3, 4096)
+    with source.files() as files:
+        expected = linear.Weights(source, files, Numerics()).matmul(x, key)
+
+    def pin(feed, size):
+        pinned.append(torch.empty(size, dtype=torch.uint8))
+        return pinned[-1]
+
+    monkeypatch.setattr(linear, "DEVICE_TILE", 16 * 4096)
+    monkeypatch.setattr("triptych.weights.mapping._SMALLEST_REUSED", 4096)
+    monkeypatch.setattr(transfer.StreamedFeed, "_pinned", pin)
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda raw: raw.data_ptr() in [one.data_ptr() for one in pinned])
+    feed = transfer.StreamedFeed(FAKE, api=Queues())
+    with source.files(mapped=False) as files:
+        assert_close(linear.Weights(source, files, Numerics(), feed=feed).matmul(x, key), expected)
+    lanes = [next(feed._lanes) for _ in range(transfer.LANES)]
+    assert len({lane.source.data_ptr() for lane in lanes}) == transfer.LANES  # none was reused while it was in flight
+    assert max(len(lane.pinned) for lane in lanes) <= 256  # only the scales were copied
 
 
 @pytest.mark.parametrize("budget", [0, 8 * GIB])

@@ -58,6 +58,7 @@ def serve(comfy, base, borrowed):
     import torch
     from comfy.model_management import unload_all_models
 
+    from support.processors import quickest_at
     from support.stock import share_tokenizers
     from triptych.engine.cache import CACHE
 
@@ -67,7 +68,8 @@ def serve(comfy, base, borrowed):
         module, name, arguments, os.environ["TRIPTYCH_CACHE_DIR"] = pickle.load(sys.stdin.buffer)
         CACHE.forget()
         try:
-            getattr(importlib.import_module(module), name)(**arguments)
+            with quickest_at():
+                getattr(importlib.import_module(module), name)(**arguments)
             failure = None
         except BaseException:
             failure = traceback.format_exc()

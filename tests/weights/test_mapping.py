@@ -4,6 +4,7 @@ import mmap
 import os
 import sys
 import threading
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -15,11 +16,12 @@ from support.checks import assert_close
 from support.shallow import randn
 from triptych.engine.linear import Weights
 from triptych.engine.transfer import Feed, Resident
-from triptych.model_management import CPU, Numerics
+from triptych.model_management import Numerics
 from triptych.weights import mapping
 from triptych.weights.bundle import open_bundles
 from triptych.weights.weight_set import WeightSet
 
+OTHER = torch.device("cpu", 1)  # computes like the CPU, and is not `cpu` to the engine
 MATRIX = 64 * 64 * 4  # bytes
 IN_USE = [f"blocks.{n}.{part}" for n in range(12) for part in ("up", "down")]  # not their order by name or in the file
 TENSORS = {name: randn(64, 64, seed=seed) / 8 for seed, name in enumerate([*IN_USE, "a_table"])}
@@ -82,10 +84,10 @@ def test_a_file_in_ram_starts_no_thread(source, fetched, mapped):
 
 
 def test_weights_on_the_device_ask_nothing_of_the_disk(source, monkeypatch):
-    resident = Resident(CPU, 0, active=True)
-    one_pass(source, IN_USE, feed=Feed(CPU, resident))
+    resident = Resident(OTHER, 0, active=True)
+    one_pass(source, IN_USE, feed=Feed(OTHER, resident))
     monkeypatch.setattr(mapping.Files, "read", None)
-    one_pass(source, IN_USE, feed=Feed(CPU, resident))
+    one_pass(source, IN_USE, feed=Feed(OTHER, resident))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked what it has in RAM")
@@ -147,3 +149,44 @@ def test_buffers_are_reused_only_once_their_tensors_have_gone(source, monkeypatc
         address = other.data_ptr()
         del other
         assert files.read(path, 0, 4000).data_ptr() == address
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The offset and size of each read."""
+    seen, read = [], mapping.Files._read
+    monkeypatch.setattr(mapping.Files, "_read", lambda *given: (seen.append(given[2:]), read(*given))[1])
+    return seen
+
+
+@pytest.mark.parametrize("name", ["l", "t5", "t5_scaled", "t5_q5", "qwen3"])
+def test_no_byte_is_read_twice_in_a_pass(shallow, reads, name):
+    encoder = triptych.load(shallow.path(name), device="cpu")
+    reads.clear()
+    encoder.hidden_states([[5, 6, 5, 7], [8, 5, 6, 9]])
+    reads.sort()
+    assert reads and all(sum(one) <= following[0] for one, following in pairwise(reads))
+
+
+@pytest.mark.parametrize("mapped", [True, False])
+@pytest.mark.parametrize("kept", [24, 10, 0])
+def test_generation_reads_again_only_what_it_has_no_room_for(source, reads, mapped, kept):
+    with source.files(mapped) as files:
+        weights = Weights(source, files, Numerics())
+        weights.keep_for_reuse(kept * MATRIX)
+        for rows in (20, 1, 1):
+            x = randn(rows, 64, seed=rows)
+            for name in IN_USE:
+                assert_close(weights.matmul(x, name), x @ TENSORS[name].T)
+    assert len(reads) == 24 + 2 * (24 - kept)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps files")
+def test_generation_stops_when_someone_waits_to_overwrite_its_file(source, monkeypatch):
+    with source.files() as files:
+        weights = Weights(source, files, Numerics())
+        weights.keep_for_reuse(MATRIX)
+        weights.matmul(randn(1, 64), IN_USE[0])
+        monkeypatch.setattr(mapping, "_still_protected", lambda file: False)
+        with pytest.raises(triptych.TriptychError, match="changed on disk"):
+            weights.matmul(randn(1, 64), IN_USE[0])

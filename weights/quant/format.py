@@ -128,6 +128,8 @@ class Format(ABC):
     reads_whole: ClassVar[bool] = False  # reading a few rows costs as much as reading all
     stock_reads: ClassVar[bool] = True  # false where ComfyUI would fail on a file, or leave its scales out
     rounds_lookups: ClassVar[bool] = False  # ComfyUI rounds the decoded rows of such a table to the model's dtype
+    is_stored_as_int8: ClassVar[bool] = False  # a tile's bytes are the values, with a scale for each row
+    is_rotated: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
@@ -157,6 +159,11 @@ class Format(ABC):
     def decodes_on_device(self) -> bool:
         """False if `decode` needs the CPU. The engine then decodes a tile there, and sends the floats."""
         return True
+
+    @property
+    def decodes_to_int8(self) -> bool:
+        """Whether `decode` gives only whole numbers of 8 bits, after `for_matmul`."""
+        return self.is_stored_as_int8
 
     @property
     def input_scale(self) -> TensorRef | None:

@@ -12,7 +12,7 @@ from .rotated import Rotated, rotation_size
 class Int8(RowScaledFormat):
     name = "int8"
     companions = ("weight_scale",)
-    rounds_lookups = True
+    rounds_lookups = is_stored_as_int8 = True
 
     @classmethod
     def detect(cls, layer: Layer) -> Format | None:

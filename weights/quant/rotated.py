@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 
@@ -34,16 +34,20 @@ def _hadamard(size: int, device: torch.device) -> torch.Tensor:
 class Rotated(Format):
     rotation: int = field(kw_only=True)  # the columns in a group
     input_is_rotated: bool = field(default=False, kw_only=True)
+    is_rotated = True
 
     @abstractmethod
     def decode_as_stored(self, tile: Tile, out: torch.Tensor, scratch: Scratch) -> RowScale:
         """`decode` into float32, without turning the values back."""
 
+    @cached_property
+    def _unturned(self) -> Format:
+        return replace(self, input_is_rotated=True)
+
     def for_matmul(self, columns: torch.Tensor, tile: Tile) -> tuple[Format, torch.Tensor]:
         """Rotate the input. Rotating the weight would cost as much as a product with `rotation` columns."""
-        groups = columns.float().reshape(-1, self.rotation, columns.shape[1])
-        rotated = _hadamard(self.rotation, columns.device) @ groups
-        return replace(self, input_is_rotated=True), rotated.view(columns.shape).to(columns.dtype)
+        rotated = columns.T.reshape(-1, self.rotation) @ _hadamard(self.rotation, columns.device)
+        return self._unturned, rotated.view(columns.shape[::-1]).T
 
     def decode(self, tile: Tile, out: torch.Tensor, scratch: Scratch) -> RowScale:
         if self.input_is_rotated:

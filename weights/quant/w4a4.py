@@ -15,6 +15,7 @@ _LEVELS = (*range(8), *range(-8, 0))
 class W4a4(Rotated, RowScaledFormat):
     name = "convrot_w4a4"
     companions = ("weight_scale",)
+    decodes_to_int8 = True
 
     @classmethod
     def detect(cls, layer: Layer) -> Format | None:

@@ -61,6 +61,10 @@ class W4a8(Rotated):
     def scales(self) -> tuple[TensorRef, ...]:
         return tuple(filter(None, (self.group_scales, self.row_scales, self.codebook, self.offsets)))
 
+    @property
+    def decodes_to_int8(self) -> bool:
+        return self.offsets is None
+
     def read(self, files: Files, start: int, stop: int) -> Tile:
         scales = [self.group_scales.rows(files, start, stop), self.row_scales.floats(files, start, stop)[:, None]]
         if self.codebook is not None:

@@ -14,6 +14,7 @@ import torch
 from comfy.sd1_clip import SDClipModel
 
 from ...compat import replaced
+from ..parts import modules_of
 from ..snapshot import is_own_method
 from . import decoder, padding, tower
 
@@ -36,12 +37,13 @@ def shortcuts(scope: str, top: torch.nn.Module, tokens: Any, generates: bool, ke
 
     `keeps_norm` says that a slider restores the norm of each whole prompt, which it never does in generation.
     """
-    if any(_is_watched(module) for module in top.modules()):
+    modules = modules_of(top)
+    if any(map(_is_watched, modules.values())):
         yield tokens
         return
     with ExitStack() as stack:
         tokens, first_position = (tokens, 0) if generates else padding.without_leading_padding(top, tokens)
-        for path, module in top.named_modules():
+        for path, module in modules.items():
             if tower.is_known(module):
                 stack.enter_context(replaced(module, "forward", partial(tower.once, scope + path, generates, module)))
             elif padding.zeroes_its_padding(module):

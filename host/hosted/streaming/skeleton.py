@@ -99,10 +99,10 @@ def build_skeleton(request: LoadRequest) -> tuple[Clip, Skeleton]:
     for_a_tower = " ".join(filter(None, (file.for_a_tower for file in request.files)))
     missing = Missing(request.label, {key: lazy[key].shape for key in lazy if key not in weights}, weights, for_a_tower)
     # As in our own encoders, stock's rounding is that of the parameter's dtype, and a quantised weight has none.
-    as_stock = request.precision == "auto"
+    as_stock = request.precision in ("auto", "fast")
     compute = torch.bfloat16 if request.precision == "bf16" else torch.float32
     storage = {key: parameter.dtype for key, parameter in lazy.items()} if as_stock else {}
-    streaming = Streaming(source, Numerics(None, compute, storage), missing)
+    streaming = Streaming(source, Numerics(None, compute, storage, request.precision == "fast"), missing)
     for key, parameter in lazy.items():
         quantised = key in weights and weights[key].format.plain_dtype is None
         dtype = parameter.dtype if as_stock and not quantised else torch.float32

@@ -38,8 +38,8 @@ class Pass:
     totals: dict[str, Total] = field(default_factory=dict)  # for naming the first layer that gives NaN
 
     def expect_generation(self) -> None:
-        """Give the room on a GPU to the stored weights, but for a tenth, which is for what `keep` is asked."""
-        stored = 0 if self.weights.device == CPU else self.room * 9 // 10
+        """Give the room to the stored weights, but for a tenth, which is for what `keep` is asked."""
+        stored = self.room * 9 // 10
         self.weights.keep_for_reuse(stored)
         self.generates, self.room = True, self.room - stored
 

@@ -24,7 +24,7 @@ STEPS = {
     "host.hosted.model:HostedModel.__init__": "own loader runs this encoder",
     "host.hosted.naming:describe": "own loader runs this encoder",
     "host.hosted.clip:HostedPatcher.use_patches": "own loader runs this encoder",
-    "host.hosted.code:describe_code": "is not cached",
+    "host.hosted.code:_Walk": "is not cached",
     "host.hosted.cache_key:digest": "is not cached",
     "host.clip.patches:_content": "is not cached",
     "host.hosted.request:LoadRequest.verify": "was held by ComfyUI",
