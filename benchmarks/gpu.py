@@ -24,7 +24,7 @@ import comfy_host
 
 GIB = 1 << 30
 LIMITS = (8, 16)  # GiB of VRAM
-CONTESTANTS = ("stock", "one loader each", "Load CLIP")
+CONTESTANTS = ("stock", "Load CLIP, held by ComfyUI", "Load CLIP, streamed", "one loader each")
 ANIMALS = ("fox", "owl", "hare", "lynx")  # the first is the first run, and each other one an edit
 QUEUED = ("wolf", "bear", "deer", "otter", "seal", "crow", "swan", "goat")
 PROMPT = "a photo of a (red:{weight}) {animal} asleep in fresh snow, soft morning light, shallow depth of field"

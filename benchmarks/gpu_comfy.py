@@ -16,8 +16,6 @@ import torch
 
 import _testbed  # noqa: F401
 import comfy_host
-from triptych.weights.containers import safetensors_file
-from triptych.weights.containers.contents import PendingTensor
 
 STAND_IN = "stand_in.safetensors"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -56,6 +54,9 @@ def _stand_in_shapes(depth):
 
 def write_stand_in(path, depth):
     """A diffusion model of random fp16 weights that ComfyUI loads and samples like a real one."""
+    from triptych.weights.containers import safetensors_file
+    from triptych.weights.containers.contents import PendingTensor
+
     pool = torch.randn(1_048_573, generator=torch.Generator().manual_seed(0)) * (64 * depth) ** -0.5
     data = pool.half().numpy().tobytes()
 
@@ -75,9 +76,10 @@ def _loaders(who, parts):
         options = {"device": "auto", "precision": "auto"}
         nodes = {part: (_OWN_LOADERS[part], {"name": f"{part}.safetensors", **options}) for part in parts}
         return nodes | {"clip": ("TriptychSD3", {part: [part, 0] for part in parts})}
-    if who == "Load CLIP":
+    if who.startswith("Load CLIP"):
+        weights = "streamed" if who.endswith("streamed") else "stock"
         more = {f"clip_name{n}": name for n, name in enumerate(files[1:], 2)}
-        return {"clip": ("TriptychLoadCLIP", {"clip_name": files[0], "type": "sd3", **more})}
+        return {"clip": ("TriptychLoadCLIP", {"clip_name": files[0], "type": "sd3", "weights": weights, **more})}
     if len(files) == 1:
         return {"clip": ("CLIPLoader", {"clip_name": files[0], "type": "sd3"})}
     return {"clip": ("TripleCLIPLoader", {f"clip_name{n}": name for n, name in enumerate(files, 1)})}
@@ -125,7 +127,7 @@ class Server:
             time.sleep(0.1)
 
     def run(self, nodes):
-        """The seconds that the run took by ComfyUI's own clock, and the file of its latent."""
+        """The seconds that the run took by ComfyUI's own clock, and the file of its latent, if it saves one."""
         return self.run_queued([nodes])[0]
 
     def run_queued(self, graphs):
@@ -139,17 +141,18 @@ class Server:
         if "execution_success" not in events:
             raise RuntimeError(events.get("execution_error", {}).get("exception_message", "the run did not finish"))
         seconds = (events["execution_success"]["timestamp"] - events["execution_start"]["timestamp"]) / 1000
-        return seconds, self.base / "output" / entry["outputs"]["save"]["latents"][0]["filename"]
+        saved = entry["outputs"].get("save")
+        return seconds, saved and self.base / "output" / saved["latents"][0]["filename"]
 
 
 @contextmanager
-def serving(comfy, base, flags, deadline, page=False):
+def serving(comfy, base, flags, deadline, page=False, switch=False):
     """With an empty cache. Without the page, ComfyUI's largest packages need not be installed."""
     pack = base / "custom_nodes/triptych"
     if not pack.exists():
         shutil.copytree(comfy_host.ROOT, pack, ignore=shutil.ignore_patterns(".*", "tests", "docs", "shared"))
         for folder in ("user", "page"):
-            (base / folder).mkdir()
+            (base / folder).mkdir(exist_ok=True)
     shutil.rmtree(base / "cache", ignore_errors=True)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -157,8 +160,12 @@ def serving(comfy, base, flags, deadline, page=False):
     command = [comfy_host.python_of(comfy), comfy / "main.py", "--disable-api-nodes", *flags]
     command += ["--listen", "127.0.0.1", "--port", str(port), *([] if page else ["--front-end-root", base / "page"])]
     command += ["--base-directory", base, "--user-directory", base / "user"]
-    command += ["--database-url", f"sqlite:///{base / 'comfy.db'}"]
-    environment = {**os.environ, "TRIPTYCH_CACHE_DIR": str(base / "cache"), "TRIPTYCH_REPLACE_LOADERS": "0"}
+    command += ["--database-url", f"sqlite:///{base / f'{port}.db'}"]
+    environment = {
+        **os.environ,
+        "TRIPTYCH_CACHE_DIR": str(base / "cache"),
+        "TRIPTYCH_REPLACE_LOADERS": str(int(switch)),
+    }
     with open(base / "log.txt", "w") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, cwd=base, env=environment)
     try:

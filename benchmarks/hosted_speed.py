@@ -15,7 +15,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -26,9 +25,8 @@ import _testbed  # noqa: F401
 import comfy_host
 import hosted_cases
 import hosted_kinds
-from contestant import disk_reads, into_page_cache, resident_bytes, watch_memory
 from kind_parity import LIMIT, error
-from report import short, spread, table
+from measuring import disk_reads, into_page_cache, resident_bytes, short, spread, table, timed, watch_memory
 
 # The four most used files of the official templates, and SD3.
 FORMATS = {
@@ -37,13 +35,17 @@ FORMATS = {
     "qwen35_9b": "int8_convrot",
     "ltx2": "fp4_mixed",
     "sd3": "",
+    "sd3_nodes": "",  # through one loader for each encoder and Triptych SD3, in place of the switch
 }
 
 
-def _timed(work, *arguments):
-    began = time.perf_counter()
-    result = work(*arguments)
-    return time.perf_counter() - began, result
+def _kind(name, depth):
+    return hosted_cases.full_width(name.removesuffix("_nodes"), depth, FORMATS[name])
+
+
+def _by_our_nodes(kind, names):
+    clip_l, clip_g, t5xxl = (comfy_host.run("TriptychLoadEncoder", name=name)[0] for name in names)
+    return comfy_host.run("TriptychSD3", clip_l=clip_l, clip_g=clip_g, t5xxl=t5xxl)[0]
 
 
 def take_turn(comfy, folder, name, depth, who, output):
@@ -52,15 +54,14 @@ def take_turn(comfy, folder, name, depth, who, output):
     comfy_host.add_nodes("nodes_lt_audio", "nodes_sd3")
     if who == "ours":
         assert comfy_host.import_pack().NODE_CLASS_MAPPINGS  # as a server does when it starts
-        os.environ["TRIPTYCH_REPLACE_LOADERS"] = "1"
-        sys.modules["triptych.host.hosted.switch"].on_prompt({})
-    kind = hosted_cases.full_width(name, depth, FORMATS[name])
+        hosted_cases.set_switch(True)
+    kind = _kind(name, depth)
     with hosted_kinds.thin(kind) as names:
         if who == "write":
             return
         added, resident, read = watch_memory(), watch_memory(resident_bytes), disk_reads()
-        load, clip = _timed(hosted_kinds.stock, kind, names)
-        seconds, result = _timed(hosted_cases.encode, clip, hosted_cases.prompt(0, 45))
+        load, clip = timed(_by_our_nodes if (name, who) == ("sd3_nodes", "ours") else hosted_kinds.stock, kind, names)
+        seconds, result = timed(hosted_cases.encode, clip, hosted_cases.prompt(0, 45))
         turn = {"load": load, "encode": seconds, "private": added() / 2**30, "resident": resident() / 2**30}
         turn |= {"read": disk_reads() - read, "results": result}
         torch.save(turn, output)
@@ -71,12 +72,6 @@ def _in_a_process(scratch, **turn):
     command = [sys.executable, __file__, "--turn", json.dumps({**turn, "output": str(output)})]
     subprocess.run(command, check=True, env={**os.environ, "TRIPTYCH_CACHE_DIR": str(Path(scratch, "cache"))})
     return torch.load(output) if turn["who"] != "write" else None
-
-
-def _flush(path):
-    """So that the system does not write it out in the middle of a turn."""
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
 
 
 def _round(case, paths):
@@ -95,12 +90,11 @@ def _round(case, paths):
 
 def measure(comfy, folder, name, depth, rounds):
     case = {"comfy": str(comfy), "folder": str(folder), "name": name, "depth": depth}
-    paths = hosted_kinds.paths(hosted_cases.full_width(name, depth, FORMATS[name]), folder / "models")
+    paths = hosted_kinds.paths(_kind(name, depth), folder / "models")
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:
         _in_a_process(scratch, **case, who="write")
         for path in paths:
             cleanup.callback(path.unlink)
-            _flush(path)
         return [_round(case, paths) for _ in range(rounds)]
 
 

@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 import _testbed  # noqa: F401
 import comfy_host
 from comfy_host import run
-from contestant import into_page_cache, resident_bytes, watch_memory
+from measuring import into_page_cache, resident_bytes, watch_memory
 
 FILES = {"l": ("CLIP-L", 0), "other": ("CLIP-L", 1), "g": ("CLIP-G", 0), "t5": ("T5-XXL", 0)}
 RANK = 32

@@ -1,4 +1,4 @@
-"""A few blocks of Qwen3-4B with random weights, as a GGUF of any common type that llama.cpp also runs."""
+"""A Qwen3 with random weights, as a GGUF of any common type that llama.cpp also runs."""
 
 import zlib
 from functools import cache
@@ -34,8 +34,8 @@ def ids_of(text):
     return [TOKENS.index(f"<0x{byte:02X}>") for byte in text.encode()]
 
 
-def model(depth):
-    return random_files.architecture("Qwen3-4B", depth=depth, vocab=len(TOKENS))
+def model(depth, name="Qwen3-4B"):
+    return random_files.architecture(name, depth=depth, vocab=len(TOKENS))
 
 
 @cache
@@ -73,8 +73,8 @@ def float32_state(depth, kind):
     return {name: torch.from_numpy(_tensor(architecture, name, kind, True)) for name in architecture.parameters}
 
 
-def write(path, depth, kind):
-    architecture, unfinished = model(depth), path.with_suffix(".part")
+def write(path, architecture, kind):
+    depth, unfinished = architecture.depth, path.with_suffix(".part")
     writer = gguf.GGUFWriter(unfinished, "qwen3")
     writer.add_block_count(depth)
     writer.add_context_length(4096)

@@ -68,17 +68,20 @@ _XXL = {"wi_1": (10240, 4096)}
 _UMT5 = {"vocabulary": {"spiece_model": vocabularies.umt5}}
 
 
+def t5_xxl(depth):
+    """At its real width."""
+    sizes = {"num_layers": depth, "d_model": 4096, "d_ff": 10240, "num_heads": 64}
+    return _t5(f"t5xxl_{depth}", "t5_config_xxl.json", _XXL if depth < 24 else None, sizes)
+
+
 def umt5_xxl(name, **sizes):
     return _t5(name, "umt5_config_xxl.json", _XXL, {"vocab_size": SPIECE_WORDS, **sizes}, **_UMT5)
 
 
 T5_XXL = _t5("t5xxl", "t5_config_xxl.json", _XXL, {"d_model": 4096})  # SD3 joins it to rows of this width
 UMT5_XXL = umt5_xxl("umt5_xxl")
-WHOLE_SD3 = (
-    _from_json("whole_clip_l", "comfy.clip_model:CLIPTextModel", "sd1_clip_config.json", {}),
-    _from_json("whole_clip_g", "comfy.clip_model:CLIPTextModel", "clip_config_bigg.json", {}),
-    _from_json("whole_t5xxl", "t5.T5", "t5_config_xxl.json", {}),
-)
+WHOLE_CLIP_L = _from_json("whole_clip_l", "comfy.clip_model:CLIPTextModel", "sd1_clip_config.json", {})
+WHOLE_CLIP_G = _from_json("whole_clip_g", "comfy.clip_model:CLIPTextModel", "clip_config_bigg.json", {})
 T5_XXL_OLD = _t5("t5xxl_old", "t5_old_config_xxl.json", {"wi": (64, WIDTH)})
 T5_XL = _t5("pile_t5xl", "t5_pile_config_xl.json", {"wi_1": (5120, 2048)})
 T5_BASE = _t5("t5_base", "t5_config_base.json")
