@@ -9,7 +9,7 @@ from typing import Any
 
 from .disk_cache import DiskCache, cap_from, folder
 from .lru import LRU
-from .stats import count_hit
+from .stats import count_hit, count_prefetched
 from .values import from_bytes, is_storable, own_copy, tensors_in, to_bytes
 
 Entries = dict[str, Any]
@@ -54,13 +54,17 @@ class Cache:
                 self._prefetched.remove(key)
 
     @property
+    def prefetched_bytes(self) -> int:
+        return self._prefetched.size
+
+    @property
     def has_room_to_prefetch(self) -> bool:
         return self._prefetched.size < PREFETCH_CAP // 2
 
-    def _remember(self, key: str, value: Any, seconds: float) -> None:
-        """Keep the value itself in RAM, not a copy."""
+    def _remember(self, key: str, value: Any, seconds: float, job: str | None = None) -> None:
+        """Keep the value itself in RAM, not a copy. With a job, it waits for that job."""
         size = sum(tensor.nbytes for tensor in tensors_in(value)) or 1
-        if (job := _prefetching_for.get()) is None:
+        if job is None:
             self._results.put(key, (value, seconds), size)
         else:
             self._prefetched.put(key, (job, (value, seconds)), size)
@@ -79,7 +83,9 @@ class Cache:
                 self._remember(key, value, seconds)
             if value is not None:
                 self._disk.mark_as_used(place, key)
-        if value is not None:
+        if prefetched is not None:
+            count_prefetched()
+        elif value is not None:
             count_hit(key, seconds)
         return own_copy(value)
 
@@ -88,7 +94,7 @@ class Cache:
         entries = {key: own_copy(value) for key, value in entries.items() if is_storable(value)}
         each = seconds / max(len(entries), 1)
         for key, value in entries.items():
-            self._remember(key, value, each)
+            self._remember(key, value, each, _prefetching_for.get())
         if (place := folder()) is not None:
             self._disk.write(place, {key: _SECONDS.pack(each) + to_bytes(value) for key, value in entries.items()})
 

@@ -10,24 +10,28 @@ import torch
 
 from ..model_management import CPU
 
-_HOLDERS = {"streamed": "streamed from the file", "resident": "held by Triptych", "stock": "held by ComfyUI"}
-
 
 @dataclass
 class CallStats:
     passes: int = 0
     hits: dict[str, float] = field(default_factory=dict)  # by key, the seconds that the entry took to compute
+    prefetched: int = 0  # entries that were computed for this very call, during an earlier one. They are no hits
+    generated: int = 0  # tokens of text
+    reused_prefix: int = 0  # tokens of generation's prompt that came from the prefix cache
     seconds: float = 0.0
     device: torch.device = CPU  # of the last pass
-    weights: str = "streamed"  # who held them in the last pass: a key of _HOLDERS
+    weights: str = "streamed"  # who held them in the last pass: streamed, resident or stock
     compute: torch.dtype = torch.float32
     usage: list[str] = field(default_factory=list)  # a line on each encoder, where our own classes ran
     notices: list[str] = field(default_factory=list)
 
-    def __str__(self) -> str:
-        return (
-            f"{self.seconds:.2f} s on {self.device}, weights {_HOLDERS[self.weights]}" if self.passes else "cache hit"
-        )
+    @property
+    def has_result(self) -> bool:
+        return bool(self.passes or self.hits or self.prefetched)
+
+    @property
+    def is_hit(self) -> bool:
+        return bool(self.hits) and not self.passes and not self.prefetched
 
 
 _open: ContextVar[tuple[CallStats, ...]] = ContextVar("triptych_stats", default=())
@@ -48,6 +52,16 @@ def measuring() -> Iterator[CallStats]:
 def count_hit(key: str, seconds: float) -> None:
     for stats in _open.get():
         stats.hits[key] = seconds
+
+
+def count_prefetched() -> None:
+    for stats in _open.get():
+        stats.prefetched += 1
+
+
+def note_reused_prefix(tokens: int) -> None:
+    for stats in _open.get():
+        stats.reused_prefix = tokens
 
 
 def count_pass(device: torch.device, weights: str) -> None:

@@ -13,6 +13,7 @@ from ..encoders.loading.vocabularies import vocabulary_identity
 from ..errors import TriptychError, check_choice
 from ..model_management import dtype_name
 from ..notices import gathering
+from .compat import running_context
 from .files import fitting, folders, saved
 from .runtime import host_runtime, progress
 from .sockets import Arriving, required
@@ -36,16 +37,18 @@ def as_text(lines: list[str], notices: list[str]) -> str:
     return "\n".join([*lines, *(f"Notice: {notice}" for notice in notices)])
 
 
-def shown(lines: Iterable[str], *result: object, notices: Iterable[str] = ()) -> Shown:
+def shown(lines: Iterable[str], *result: object, notices: Iterable[str] = (), badge: str = "ready") -> Shown:
     """Show the lines and notices on the node. The same text goes into the history, for those who use the API."""
     lines, notices = list(lines), list(notices)
-    messages.show_report(lines)
+    messages.show_report(lines, badge)
     messages.show_on_node(notices)
     return {"ui": {"text": [as_text(lines, notices)]}, "result": result}
 
 
 def or_changed(identity: Callable[[], object]) -> object:
     """Return the identity as text for IS_CHANGED, or NaN if it fails, so that the node runs and shows the error."""
+    if running_context() is not None:
+        messages.note_run()  # the run may reuse every result, and then no node reports in it
     try:
         with gathering(logged=False):
             return str(identity())
@@ -83,7 +86,7 @@ def load_encoder(name: str, device: str, precision: str, part: str | None, model
         ),
         f"Runs on {chosen} with {dtype_name(numerics.compute)} products",
     ]
-    return shown(lines, encoder, notices=notices)
+    return shown(lines, encoder, notices=notices, badge=encoder.checkpoint.stored_as)
 
 
 def template_text(template: str) -> str | None:
@@ -131,7 +134,7 @@ def save_encoder(arriving: Arriving, name: str, file_format: str, shard_gb: floa
         paths = saved.save_unless_different(destination, save) if must_compare else save(destination)
     saved.remember(destination, (_identity(encoder), file_format, shard_gb), paths)
     lines = [f"Saved {path.name} in output/clip" for path in paths]
-    return shown([*lines, conversion_cost(encoder, paths, host_runtime())], notices=notices)
+    return shown([*lines, conversion_cost(encoder, paths, host_runtime())], notices=notices, badge="saved")
 
 
 def compare_encoders(reference: Arriving, other: Arriving, prompts: str) -> Shown:
@@ -140,5 +143,7 @@ def compare_encoders(reference: Arriving, other: Arriving, prompts: str) -> Show
         comparison = compare(required(reference, "reference"), required(other, "other"), texts or None, host_runtime())
     if any(comparison.blocks):
         bars = [{"value": error, "label": f"Block {n}: {percent(error)}"} for n, error in enumerate(comparison.blocks)]
-        messages.show_chart(f"Error after each block, up to {percent(max(comparison.blocks))}", bars)
-    return shown(comparison.lines(), str(comparison), notices=notices)
+        title = f"Error after each block, up to {percent(max(comparison.blocks))}"
+        with messages.on_node() as message:
+            message.view["chart"] = {"title": title, "bars": bars}
+    return shown(comparison.lines(), str(comparison), notices=notices, badge=f"{percent(comparison.error)} off")

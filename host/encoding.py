@@ -70,7 +70,7 @@ def encode(clip: Any, text: str, controls: Controls) -> Shown:
     else:
         conditioning, usage, notices = any_clip.encode(clip, text, controls)
     usage, notices = list(dict.fromkeys(usage)), list(dict.fromkeys(notices))  # scheduled hooks encode several times
-    return shown(usage, conditioning, as_text(usage, notices), notices=notices)
+    return shown(usage, conditioning, as_text(usage, notices), notices=notices, badge="done")
 
 
 def inspect(clip: Any, text: str, syntax: str) -> Shown:
@@ -84,6 +84,7 @@ def inspect(clip: Any, text: str, syntax: str) -> Shown:
         tokens = view.token_view(combined.encoders, readings)
     else:
         tokens = any_clip.token_view(clip, text, syntax)
-    messages.show_on_node(tokens["notices"])
-    messages.show_tokens(tokens["encoders"])
+    with messages.on_node() as message:
+        message.notices += tokens["notices"]
+        message.view["tokens"] = [*message.view.get("tokens", ()), *tokens["encoders"]]  # it may run for a list
     return {"ui": {"triptych_tokens": [tokens]}, "result": (view.as_text(tokens),)}

@@ -50,7 +50,7 @@ def make_slider(encoder: Arriving, clip: Any, toward: str, away: str, name: str,
     with gathering() as notices, saved.replacing(path, folders.roots(folders.SLIDERS)[0]):
         slider = making.save_slider(probe, toward, away, path, overwrite)
     saved.remember(path, Steering(slider.directions).digest, [path])
-    return shown([f"Saved {path.name} in models/{folders.SLIDERS}, for {probe.name}"], slider, notices=notices)
+    return shown([f"Saved {path.name} in models/{folders.SLIDERS}, for {probe.name}"], slider, notices=notices, badge="saved")
 
 
 def _encoder_for(slider: Slider, encoders: dict[str, Blocks]) -> str:

@@ -1,6 +1,6 @@
 // The cache's figures in the Settings dialog, with its Empty button.
 import { api } from "../../scripts/api.js";
-import { button, column } from "./controls.js";
+import { button, element } from "./controls.js";
 
 const counted = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
 
@@ -20,21 +20,20 @@ function lines({ calls, hits, seconds_saved, folder, is_on, entries, bytes }) {
 }
 
 export function cacheView() {
-  const text = Object.assign(document.createElement("div"), { className: "triptych-cache" });
-  text.style.cssText = "max-width: min(30rem, 40vw); text-align: right; white-space: pre-wrap; overflow-wrap: anywhere;";
+  const text = element("cache");
   async function show(route, options) {
     try {
       const answer = await (await api.fetchApi(route, options)).json();
       text.textContent = answer.error ?? lines(answer).join("\n");
     } catch {
-      text.textContent = "ComfyUI did not answer. Check that it is still running.";
+      text.textContent = "Check that ComfyUI is still running. It did not answer.";
     }
   }
   function follow() {
     if (text.isConnected) show("/triptych/cache");
-    else window.removeEventListener("triptych.settings", follow);
+    else api.removeEventListener("triptych.settings", follow);
   }
-  window.addEventListener("triptych.settings", follow);
+  api.addEventListener("triptych.settings", follow);
   show("/triptych/cache");
-  return column(text, button("Empty", () => show("/triptych/cache/empty", { method: "POST" })));
+  return element("setting", text, button("Empty", () => show("/triptych/cache/empty", { method: "POST" })));
 }

@@ -43,7 +43,7 @@ const SETTINGS = {
     },
     ShowReports: {
       name: "Show on the nodes what Triptych did",
-      tooltip: "Notices and errors are always shown.",
+      tooltip: "A small badge on the title. Notices and errors are always shown.",
       ...toggle(true),
     },
   },

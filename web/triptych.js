@@ -1,128 +1,71 @@
-// Keeps every node's panel equal to what the server says about the latest run of the open workflow.
+// Keeps what the nodes show equal to what the server says about the open workflow. The page remembers no run.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { addStyle, claimWheel, draw, followResizing, saveOwnSize } from "./panel.js";
-import { forgetRuns, noteQueued, noteRefused, recordOf } from "./runs.js";
+import { addBadgeLayer, showBadges } from "./badges.js";
+import { allPaths, describeWorkflow, idOf, rootGraph } from "./inputs.js";
+import { claimWheel, setUpNode, showView, unfoldUsedFields } from "./nodes.js";
 
-const SAVERS = ["TriptychSaveEncoder", "TriptychMakeSlider"];
-const messagesOf = new Map(); // by workflow: {node id in the run: message}
-const finished = new Set(); // runs whose messages can only change with a setting
-let asking = false;
-let askAgain = false;
+// The workflow is looked at this often, in ms, since no event tells of every edit.
+const INTERVAL = 200;
+const SERVERS_EVENTS = ["execution_cached", "status", "triptych.messages", "triptych.settings"];
 
-const rootGraph = () => app.rootGraph ?? app.graph;
-// A new workflow may get the name of one that was closed.
-const openWorkflow = () => `${app.extensionManager.workflow.activeWorkflow?.path} ${rootGraph().id}`;
+let answered = { workflow: { inputs: {} }, messages: {} };
+let isOutdated = true;
+let isAsking = false;
 
-// In a run, node 3 inside subgraph node 12 has the id "12:3". One subgraph may stand behind several nodes.
-function* nodesWithIds(graph, prefix = "") {
-  for (const node of graph.nodes) {
-    const id = `${prefix}${node.id}`;
-    yield [node, id];
-    if (node.subgraph) yield* nodesWithIds(node.subgraph, `${id}:`);
+async function send(workflow) {
+  const answer = await api.fetchApi("/triptych/messages", { method: "POST", body: JSON.stringify(workflow) });
+  return answer.ok ? answer.json() : {};
+}
+
+// One question at a time, so that an old answer never replaces a newer one. If ComfyUI is not running, a status
+// event comes once it is back.
+async function ask(workflow) {
+  isOutdated = false;
+  isAsking = true;
+  answered = { workflow, messages: await send(workflow).catch(() => ({})) };
+  isAsking = false;
+  show(describeWorkflow());
+}
+
+function isWanted({ error, notices, report }) {
+  if (error || notices.length) return true;
+  return report.length > 0 && app.extensionManager.setting.get("Triptych.ShowReports") !== false;
+}
+
+// An answer holds only for the nodes that are as they were at the question, and the next one may take a while.
+function show(workflow) {
+  const byNode = new Map();
+  const views = new Map();
+  for (const path of allPaths()) {
+    const [id, node] = [idOf(path), path.at(-1)];
+    const holds = workflow.name === answered.workflow.name && workflow.inputs[id] === answered.workflow.inputs[id];
+    const message = holds ? answered.messages[id] : undefined;
+    views.set(node, message ?? views.get(node));
+    unfoldUsedFields(node);
+    if (!message || !isWanted(message)) continue;
+    // A subgraph's node shows the messages inside it.
+    for (const one of path) byNode.set(one, [...(byNode.get(one) ?? []), { ...message, title: node.title }]);
   }
+  views.forEach((message, node) => showView(node, message));
+  showBadges(byNode);
 }
 
-function urgency({ error, notices }) {
-  if (error) return 2;
-  return notices.length ? 1 : 0;
+function update() {
+  const workflow = describeWorkflow();
+  if (!isAsking && (isOutdated || JSON.stringify(workflow) !== JSON.stringify(answered.workflow))) ask(workflow);
+  show(workflow);
 }
 
-// The setting leaves the report of a node that is there for its report, such as Triptych Compare.
-function wanted(node, { error, notices = [], report = [], tokens = [], charts = [] }) {
-  const isItsResult = /^Triptych(Compare|Inspect|SaveEncoder|MakeSlider)/.test(node.type);
-  const showsReport = isItsResult || app.extensionManager.setting.get("Triptych.ShowReports") !== false;
-  return { error, notices, report: showsReport ? report : [], tokens, charts };
-}
-
-function redraw() {
-  const outdated = recordOf(openWorkflow())?.outdated;
-  const nodes = new Map([...nodesWithIds(rootGraph())].map(([node, id]) => [id, node]));
-  const shown = new Map([...nodes.values()].map((node) => [node, new Map()]));
-  const add = (node, message) => shown.get(node).set(JSON.stringify(message), message);
-  for (const [id, given] of Object.entries(messagesOf.get(openWorkflow()) ?? {})) {
-    const node = nodes.get(id);
-    if (!node || (outdated && (given.error || outdated.includes(id)))) continue; // a file may have been put right
-    const message = wanted(node, given);
-    const { error, notices, report, tokens, charts } = message;
-    const hasText = error || notices.length || report.length;
-    if (hasText || tokens.length || charts.length) add(node, message);
-    // A subgraph's node shows the messages inside it too, except for token views.
-    const path = id.split(":");
-    for (let depth = 1; hasText && depth < path.length; depth++) {
-      add(nodes.get(path.slice(0, depth).join(":")), { title: node.title, error, notices, report });
-    }
-  }
-  for (const [node, own] of shown) {
-    draw(node, [...own.values()].sort((a, b) => urgency(b) - urgency(a)));
-  }
-}
-
-// A workflow's runs start in their order, so the one before the first that waits is the latest.
-async function askServer() {
-  const workflow = openWorkflow();
-  const started = [];
-  for (const run of recordOf(workflow)?.runs ?? []) {
-    if (!finished.has(run)) {
-      const answer = await (await api.fetchApi(`/triptych/messages/${encodeURIComponent(run)}`)).json();
-      if (answer.waiting) break;
-      if (answer.finished) finished.add(run);
-      if (answer.finished && !answer.known) {
-        started.unshift(run); // it was taken out of the queue, or ComfyUI has been restarted
-        continue;
-      }
-      messagesOf.set(workflow, answer.nodes);
-    }
-    started.push(run);
-  }
-  if (started.length > 1) forgetRuns(workflow, started.slice(0, -1));
-  redraw();
-}
-
-// One question at a time, so that an old answer never replaces a newer one.
-async function refresh() {
-  askAgain = true;
-  if (asking) return;
-  asking = true;
-  try {
-    while (askAgain) {
-      askAgain = false;
-      await askServer();
-    }
-  } catch {
-    // ComfyUI is not running. The page asks again when it is back.
-  } finally {
-    asking = false;
-  }
-}
-
-// Events name a run but not its workflow, and the user may be in another tab by then.
+// The server learns which workflow a run is, and the inputs that its nodes had. Nothing is added to the run itself.
 function followQueueing() {
   const queuePrompt = api.queuePrompt;
   api.queuePrompt = async function (number, submitted, ...others) {
-    const workflow = openWorkflow();
-    try {
-      const answer = await queuePrompt.call(this, number, submitted, ...others);
-      if (answer?.prompt_id) noteQueued(workflow, answer.prompt_id, submitted.output);
-      return answer;
-    } catch (refusal) {
-      noteRefused(workflow, submitted.output);
-      throw refusal;
-    } finally {
-      refresh();
-    }
-  };
-}
-
-// The server reads the saved value, so it is asked only once the saving is done.
-function followSettings() {
-  const storeSetting = api.storeSetting;
-  api.storeSetting = async function (id, ...others) {
-    const answer = await storeSetting.call(this, id, ...others);
-    if (id.startsWith("Triptych.")) {
-      finished.clear();
-      refresh();
-      window.dispatchEvent(new Event("triptych.settings"));
+    const described = Promise.resolve().then(describeWorkflow); // an error in it must not stop the run
+    const isOpenWorkflow = submitted.workflow?.id === rootGraph().id;
+    const answer = await queuePrompt.call(this, number, submitted, ...others);
+    if (isOpenWorkflow) {
+      described.then((workflow) => send({ ...workflow, queued: answer.prompt_id })).then(() => (isOutdated = true));
     }
     return answer;
   };
@@ -130,25 +73,17 @@ function followSettings() {
 
 app.registerExtension({
   name: "triptych.messages",
+  nodeCreated: setUpNode,
+  loadedGraphNode: unfoldUsedFields,
   setup() {
-    addStyle();
+    const href = new URL("triptych.css", import.meta.url);
+    document.head.append(Object.assign(document.createElement("link"), { rel: "stylesheet", href }));
+    addBadgeLayer();
     followQueueing();
-    followSettings();
     window.addEventListener("wheel", claimWheel, { capture: true });
-    window.addEventListener("pointerdown", followResizing, { capture: true });
-    // A tab that had to be read from the disk is settled later than afterConfigureGraph expects.
-    app.extensionManager.workflow.$onAction?.(({ name, after }) => name === "openWorkflow" && after(refresh));
-    // By execution_cached the server knows which results it will reuse. A status follows the end of every run.
-    for (const event of ["execution_cached", "triptych.messages", "status"]) api.addEventListener(event, refresh);
-    api.addEventListener("executed", ({ detail }) => {
-      const [node] = [...nodesWithIds(rootGraph())].find(([, id]) => id === String(detail.node)) ?? [];
-      if (SAVERS.includes(node?.type)) app.refreshComboInNodes();
-    });
-    refresh();
+    for (const event of SERVERS_EVENTS) api.addEventListener(event, () => (isOutdated = true));
+    // Unlike refreshComboInNodes, which older pages have alone, this shows no toasts.
+    api.addEventListener("triptych.saved", () => (app.reloadNodeDefs ?? app.refreshComboInNodes).call(app));
+    setInterval(update, INTERVAL);
   },
-  // Another tab or an undo builds the nodes anew. Which tab is open is settled just after this call.
-  afterConfigureGraph() {
-    setTimeout(refresh);
-  },
-  nodeCreated: saveOwnSize,
 });

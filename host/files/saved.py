@@ -32,6 +32,8 @@ def remember(destination: Path, made_from: object, paths: list[Path]) -> None:
     if destination in _records and _records[destination].made_from != made_from:
         _losses[destination] += 1
     _records[destination] = _Record(made_from, {path: file_times(path) for path in paths})
+    if server := compat.prompt_server():
+        server.send_sync("triptych.saved", {})  # so that the page lists the new file
 
 
 def losses(destination: Path | None) -> int:

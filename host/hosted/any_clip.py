@@ -15,6 +15,7 @@ from ...tokenizers.chunking import Token
 from ...tokenizers.syntax import check_prompt, parse
 from ..clip.protocols import Clip
 from ..files import folders
+from ..ui import report
 from .call import ENCODE
 from .clip import HostedCLIP
 from .parts import encoders_of, part_of
@@ -107,7 +108,7 @@ def encode(clip: Clip, text: str, controls: Controls) -> tuple[Any, list[str], l
     conditioning = _encoded(clip, tokens, controls.strengths)
     lines = [f"{encoder['name']}: {token_count(encoder)} tokens" for encoder in _shown(clip, tokens)]
     if isinstance(clip, HostedCLIP):
-        return conditioning, [*lines, str(clip.stats)], [*notices, *clip.stats.notices]
+        return conditioning, [*lines, *report.lines([clip.last_call])], [*notices, *clip.stats.notices]
     return conditioning, lines, notices
 
 

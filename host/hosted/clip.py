@@ -27,8 +27,7 @@ from ..clip.protocols import Clip, Patcher, PatchLists
 from ..compat import running_context
 from ..files import folders
 from ..prefetch import queued
-from ..ui import messages
-from ..ui.report import report_call
+from ..ui import messages, report
 from . import media
 from .call import Call
 from .model import HostedModel
@@ -109,6 +108,10 @@ class HostedCLIP(BindingCLIP):
     def cond_stage_model(self, model: torch.nn.Module) -> None:
         self.__dict__["cond_stage_model"] = model
 
+    @property
+    def last_call(self) -> report.Call:
+        return report.Call(self.patcher.hosted.skeleton.runner.name, self.stats)
+
     def __setattr__(self, name: str, value: Any) -> None:
         """Become stock's plain CLIP if a pack puts in a patcher of its own: ComfyUI must then load that one."""
         is_a_packs = name == "patcher" and not isinstance(value, HostedPatcher)
@@ -174,9 +177,10 @@ class HostedCLIP(BindingCLIP):
             result = hosted.serve(call, ours, partial(self._on_stock, call, by_stock))
             with guarded("checking the prompt's length"):
                 notify(*length_notices(self.tokenizer, result))
-        self.stats = replace(stats, notices=notices)
-        report_call(hosted.skeleton.runner.name, self.stats)
+        generated = len(result) if name == "generate" and stats.passes and isinstance(result, list) else 0
+        self.stats = replace(stats, notices=notices, generated=generated)
         with guarded("showing notices"):
+            messages.show_call(self.last_call)
             messages.show_on_node(notices)
         if self.patcher.load_device != CPU:
             with guarded("encoding queued prompts"):

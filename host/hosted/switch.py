@@ -22,6 +22,7 @@ from ..files import folders
 from ..graph import Graph, Job, is_link, running_node
 from ..ui import messages, settings
 from . import checkpoints, load
+from .fallback import AS_STOCK
 from .loader_nodes import CHECKPOINT, GGUF, is_left_out, sort_of, toggle_for, why_left_alone
 
 _changes = ExitStack()  # undoes all that the switch has changed of ComfyUI's
@@ -80,7 +81,7 @@ def _switched(name: str, sort: str, run: Callable[..., Any]) -> Callable[..., An
             if not lines:
                 notify("This loader runs as stock does: it loads its files in a way that Triptych does not know.")
         with guarded("reporting a loader"):
-            messages.show_report(lines)
+            messages.show_report(lines, "Triptych" if lines and AS_STOCK not in lines else "stock")
             messages.show_on_node(notices)
         return output
 
@@ -109,7 +110,7 @@ def _fingerprint(run: Any, node_id: str) -> str | None:
         if node["class_type"] in _loaders and not is_left_out(node):
             loaded_from = _loaded_from(run.dynprompt.get_original_prompt(), node_id, node)
             fingerprint = str((loaded_from, settings.switch_weights()))
-            messages.note_fingerprint(run.prompt_id, node_id, fingerprint)
+            messages.note_fingerprint(node_id, fingerprint)
             return fingerprint
     return None
 
@@ -131,15 +132,18 @@ def on_prompt(submitted: dict[str, Any]) -> dict[str, Any]:
     return submitted
 
 
-def as_it_is_now(graph: Graph, shown: Mapping[str, Any]) -> dict[str, Any]:
-    """Drop the messages of a switch that is now off, and add a line on each loader that is left alone."""
+def as_it_is_now(graph: Graph, switched: set[str], shown: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the messages of a switch that is now off, and add a line on each loader that is left alone.
+
+    `switched` holds the ids of the loaders that a switch ran.
+    """
     job, ended, remarks = Job("", graph, ()), set(), {}
     for node_id, node in graph.items():
         with guarded("describing a loader"):
             name = node.get("class_type", "")
-            if "fingerprint" in node and not toggle_for(sort_of(name, nodes.NODE_CLASS_MAPPINGS[name]) or "").is_on():
+            if node_id in switched and not toggle_for(sort_of(name, nodes.NODE_CLASS_MAPPINGS[name]) or "").is_on():
                 ended.add(node_id)
             if reason := why_left_alone(node):
-                remarks[node_id] = {"report": [f"Left alone: {reason}"], "notices": []}
+                remarks[node_id] = {"badge": "stock", "report": [f"Left alone: {reason}"], "notices": []}
     gone = {node_id for node_id in graph if ended & {node_id, *job.upstream(node_id)}} if ended else set()
     return {**remarks, **{node_id: message for node_id, message in shown.items() if node_id not in gone}}

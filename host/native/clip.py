@@ -13,10 +13,11 @@ from ...conditioning.pipeline import Pipeline
 from ...encoders.encoder import Encoder
 from ...engine.stats import measuring
 from ...errors import TriptychError
+from ...notices import guarded
 from ..clip.binding import BUILD_DEVICE, BindingCLIP, BindingPatcher, adopted_clip, not_dynamic
 from ..clip.loras import lora_notices
 from ..clip.protocols import PatchLists
-from ..ui.report import report_call
+from ..ui import messages, report
 from .skeleton import ENCODE, TriptychEncoders, skeleton_for
 from .tokenizer import Tokenizer
 from .weights import Binding, exported_weights, identity_of, unsupported
@@ -63,7 +64,9 @@ class TriptychCLIP(BindingCLIP):
     def _reported(self, encode: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with measuring() as stats:
             result = encode(*args, **kwargs)
-        report_call(" + ".join(bound.encoder.name for bound in self.cond_stage_model.pipeline.encoders.values()), stats)
+        with guarded("reporting a call"):
+            names = [bound.encoder.name for bound in self.cond_stage_model.pipeline.encoders.values()]
+            messages.show_call(report.Call(" + ".join(names), stats))
         return result
 
     def encode_from_tokens(self, *args: Any, **kwargs: Any) -> Any:

@@ -25,6 +25,7 @@ class Use:
     file: str  # the diffusion model's
     needs: tuple[Pairing, ...]
     is_direct: bool  # whether it is certain to run on these rows, with nothing on the way that could adapt them
+    loaders: tuple[str, ...]  # the nodes that load it
 
 
 def _kind(name: str) -> Any:
@@ -140,5 +141,6 @@ def uses_of(graph: Graph, loader: str, outputs: Sequence[str] | None = None) -> 
             name = links.name(sampler)
             samples = _is_known(name) and ("Sampler" in name or "Guider" in name) and sampler in certain
             samples = samples and not links.may_not_sample(sampler)
-            uses.append(Use(paths[0].name, needs(paths[0]), samples and any(ways) and all(loaders.values())))
+            is_direct = samples and any(ways) and all(loaders.values())
+            uses.append(Use(paths[0].name, needs(paths[0]), is_direct, tuple(loaders)))
     return uses

@@ -12,7 +12,6 @@ import comfy.model_management as management
 import nodes
 
 from ...engine.cache import CACHE
-from ...engine.stats import measuring
 from ...notices import gathering
 from .. import compat
 from ..clip.protocols import Clip
@@ -37,16 +36,18 @@ def _upcoming(queue: list[Job], evaluation: Evaluation) -> Iterator[tuple[Job, s
 
 
 def _encode_until(deadline: float, queue: list[Job], evaluation: Evaluation) -> int:
-    """Run upcoming nodes, and return how many needed a pass. One that has started is finished."""
+    """Run upcoming nodes, and return how many left a new result for their job. One that has started is finished."""
     count = 0
     for job, node_id in _upcoming(queue, evaluation):
         management.throw_exception_if_processing_interrupted()
         if time.perf_counter() >= deadline or not CACHE.has_room_to_prefetch:
             break
         compat.clean_up_after_node()
-        with CACHE.prefetching(job.id), measuring() as stats, gathering(logged=False), suppress(Unknown):
+        kept_before = CACHE.prefetched_bytes
+        with CACHE.prefetching(job.id), gathering(logged=False), suppress(Unknown):
             evaluation.run(node_id)
-        count += stats.passes > 0
+        if CACHE.prefetched_bytes > kept_before:
+            count += 1
     return count
 
 

@@ -1,127 +1,128 @@
-"""What each node has to say now. The page's script asks for it, and draws it as text.
+"""What each node said in each run. The page asks for it, and shows it as a badge with a pop-up.
 
 ComfyUI reuses a node's result whenever its inputs, and those of every node before it, are the same: in a later run,
-under another id, in another workflow. So a message is filed under those inputs, and is found whenever its result is.
+under another id, in another workflow. So a message is also filed under those inputs, and is found whenever its result is.
 """
 
+import itertools
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from ...engine.stats import CallStats
+from ...engine.lru import LRU
 from ...notices import notify
 from ..compat import current_run, prompt_server, running_context
 from ..graph import Graph, Job, jobs
+from . import report
 
-EVENT = "triptych.messages"
 MAX_MESSAGES = 1024
-MAX_RUNS = 16
+MAX_RUNS = 128
 _PACKAGE = __name__.removesuffix("host.ui.messages")
 
 
 @dataclass
-class _Message:
-    run: str
-    calls: list[tuple[str, CallStats]] = field(default_factory=list)  # each with its model's name
+class Message:
+    run_number: int
+    badge: str = ""
+    calls: list[report.Call] = field(default_factory=list)
     report: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     for_this_run: list[str] = field(default_factory=list)  # notices that go when the result is reused
-    tokens: list[dict[str, Any]] = field(default_factory=list)
-    charts: list[dict[str, Any]] = field(default_factory=list)
+    view: dict[str, Any] = field(default_factory=dict)  # Inspect's `tokens`, or Compare's `chart`
+    causes: list[str] = field(default_factory=list)  # other nodes whose inputs it is about
 
 
-_lock = threading.Lock()  # nodes write from the executor's thread, and the page reads from the server's
-_messages: OrderedDict[str, _Message] = OrderedDict()  # by signature, the longest unused first
-_graphs: OrderedDict[str, Graph] = OrderedDict()  # of the latest runs
-_fingerprints: dict[str, dict[str, object]] = {}  # by run and node: what the switch adds to ComfyUI's IS_CHANGED
+@dataclass
+class Run:
+    number: int  # in the order in which the runs started
+    graph: Graph  # the executor's copy, which alone holds the values of IS_CHANGED
+    fingerprints: dict[str, object] = field(default_factory=dict)  # by node: what the switch adds to IS_CHANGED
+    messages: dict[str, Message] = field(default_factory=dict)  # of the nodes that it ran
+
+    def as_job(self) -> Job:
+        marked = {name: {**self.graph[name], "fingerprint": mark} for name, mark in self.fingerprints.items()}
+        return Job("", {**self.graph, **marked}, ())
+
+    # It keeps its signatures, so it is right only once ComfyUI has asked every node's IS_CHANGED.
+    job = cached_property(as_job)
 
 
-def note_fingerprint(run: str, node_id: str, fingerprint: object) -> None:
+_lock = threading.RLock()  # nodes write from the executor's thread, and the page reads from the server's
+_numbers = itertools.count()
+_runs: dict[str, Run] = {}  # by id, the oldest first
+_by_signature = LRU(lambda: MAX_MESSAGES)
+
+
+def note_run() -> Run:
+    """Return the record of the executor's latest run, which is made at the first call."""
+    state = current_run()
+    with _lock:
+        if state.prompt_id not in _runs:
+            _runs[state.prompt_id] = Run(next(_numbers), state.dynprompt.get_original_prompt())
+            if len(_runs) > MAX_RUNS:
+                del _runs[next(iter(_runs))]
+        return _runs[state.prompt_id]
+
+
+def find_run(run_id: str) -> Run | None:
+    """Return a run that has started, if it is one of the latest."""
+    note_run()
+    return _runs.get(run_id)
+
+
+def note_fingerprint(node_id: str, fingerprint: object) -> None:
     """Tell a node's messages apart by this too, as ComfyUI's cache does its results."""
     with _lock:
-        _fingerprints.setdefault(run, {})[node_id] = fingerprint
-        if len(_fingerprints) > MAX_RUNS:
-            del _fingerprints[next(iter(_fingerprints))]
-
-
-def _messages_in(graph: Graph) -> dict[str, _Message]:
-    """Return the messages of a graph's nodes by node id, and mark them as recently used."""
-    job, found = Job("", graph, ()), {}
-    for node_id in graph:
-        if (signature := job.signature(node_id)) in _messages:
-            _messages.move_to_end(signature)
-            found[node_id] = _messages[signature]
-    return found
-
-
-def _note_the_current_run() -> None:
-    """Keep the executor's copy of the graph, which alone holds the values of IS_CHANGED."""
-    state = current_run()
-    graph, fingerprints = state.dynprompt.get_original_prompt(), _fingerprints.get(state.prompt_id, {})
-    marked = {name: {**graph[name], "fingerprint": fingerprints[name]} for name in fingerprints if name in graph}
-    _graphs[state.prompt_id] = {**graph, **marked}
-    while len(_graphs) > MAX_RUNS:
-        _graphs.popitem(last=False)
+        if node_id in (run := note_run()).graph:
+            run.fingerprints[node_id] = fingerprint
 
 
 @contextmanager
-def _running_nodes_message() -> Iterator[_Message]:
-    """Yield the running node's message, which is new at its first use in a run. With no server it goes nowhere."""
+def on_node() -> Iterator[Message]:
+    """Yield the running node's message, for the block to add to. With no server it goes nowhere."""
     context, server = running_context(), prompt_server()
     if context is None or server is None:
-        yield _Message("")
+        yield Message(0)
         return
     with _lock:
-        _note_the_current_run()
-        visible = current_run().dynprompt.get_real_node_id(context.node_id)  # nodes can expand into others
-        key = Job("", _graphs[context.prompt_id], ()).signature(visible)
-        if key not in _messages or _messages[key].run != context.prompt_id:
-            _messages[key] = _Message(context.prompt_id)
-        _messages.move_to_end(key)
-        yield _messages[key]
-        while len(_messages) > MAX_MESSAGES:
-            _messages.popitem(last=False)
-    server.send_sync(EVENT, {"prompt_id": context.prompt_id}, server.client_id)
+        run = note_run()
+        node_id = current_run().dynprompt.get_real_node_id(context.node_id)  # nodes can expand into others
+        if node_id not in run.messages:
+            run.messages[node_id] = Message(run.number)
+            _by_signature.put(run.job.signature(node_id), run.messages[node_id], 1)
+        yield run.messages[node_id]
+    server.send_sync("triptych.messages", {"prompt_id": context.prompt_id}, server.client_id)
 
 
 def show_on_node(notices: Iterable[str]) -> None:
     """Add notices to the running node, stock's included. Call it with none too, which clears an earlier run's."""
-    with _running_nodes_message() as message:
-        message.notices = list(dict.fromkeys([*message.notices, *notices]))
+    with on_node() as message:
+        message.notices += notices
 
 
 def show_for_this_run(notice: str) -> None:
     """Give a notice that stays on the running node only until the next run."""
     notify(notice)
-    with _running_nodes_message() as message:
+    with on_node() as message:
         message.for_this_run.append(notice)
 
 
-def show_report(lines: Iterable[str]) -> None:
-    """Add lines to the running node that say what it did."""
-    with _running_nodes_message() as message:
-        message.report = list(dict.fromkeys([*message.report, *lines]))
+def show_report(lines: Iterable[str], badge: str = "") -> None:
+    """Add lines to the running node that say what it did. The badge is a word or two, for a node with no calls."""
+    with on_node() as message:
+        message.report += lines
+        message.badge = badge or message.badge
 
 
-def show_call(model: str, stats: CallStats) -> None:
-    """Count a call into the running node's line on what it took."""
-    with _running_nodes_message() as message:
-        message.calls.append((model, stats))
-
-
-def show_tokens(encoders: Iterable[dict[str, Any]]) -> None:
-    """Add the encoders of a token view to the running node."""
-    with _running_nodes_message() as message:
-        message.tokens = [*message.tokens, *encoders]
-
-
-def show_chart(title: str, bars: list[dict[str, Any]]) -> None:
-    """Add a bar chart to the running node. Each bar has a value and a label."""
-    with _running_nodes_message() as message:
-        message.charts = [*message.charts, {"title": title, "bars": bars}]
+def show_call(call: report.Call) -> None:
+    """Add a call of a CLIP to the running node and to the totals. A prefetched call has no node, and is not counted."""
+    if running_context() is not None and call.stats.has_result:
+        report.TOTALS.count(call.stats)
+        with on_node() as message:
+            message.calls.append(call)
 
 
 def _errors(entry: Mapping[str, Any]) -> dict[str, str]:
@@ -135,41 +136,34 @@ def _errors(entry: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _line(calls: list[tuple[str, CallStats]], has_run: bool) -> str:
-    model, misses = " + ".join(dict.fromkeys(name for name, _ in calls)), [stats for _, stats in calls if stats.passes]
-    if not has_run:
-        return f"{model}: nothing has changed since the last run"
-    if not misses:
-        return f"{model}: cache hit"
-    hits = f"; {len(calls) - len(misses)} of {len(calls)} from the cache" if len(misses) < len(calls) else ""
-    return f"{model}: {replace(misses[-1], seconds=sum(stats.seconds for _, stats in calls))}{hits}"
+def _content(message: Message, has_run: bool) -> dict[str, Any]:
+    badge, lines = message.badge, message.report
+    if message.calls and has_run:
+        badge, lines = report.badge(message.calls), [*report.lines(message.calls), *lines]
+    elif message.calls:
+        badge, lines = report.UNCHANGED, report.unchanged_lines(message.calls)
+    notices = [notice for notice in message.notices if has_run or notice not in message.for_this_run]
+    content = {"badge": badge, "report": list(dict.fromkeys(lines)), "notices": list(dict.fromkeys(notices))}
+    return {**content, **message.view, "causes": list(message.causes)}
 
 
-def _content(message: _Message, run: str, node: Mapping[str, Any]) -> dict[str, Any]:
-    content = {name: value for name, value in vars(message).items() if name not in ("run", "calls", "for_this_run")}
-    has_run = message.run == run
-    content["notices"] = [notice for notice in message.notices if has_run or notice not in message.for_this_run]
-    if message.calls and not (has_run and node.get("class_type") == "TriptychEncode"):  # that has a line for each
-        content["report"] = [_line(message.calls, has_run), *(message.report if has_run else ())]
-    return content
+def _contents(run: Run, is_finished: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each node's message in this run, or else the one that came with the result that ComfyUI reuses."""
+    job = run.job if is_finished or run.messages else run.as_job()
+    for node_id in run.graph:
+        message = run.messages.get(node_id) or _by_signature.get(job.signature(node_id))
+        if message is not None and message.run_number <= run.number:
+            yield node_id, _content(message, has_run=node_id in run.messages)
 
 
-def graph_of(run: str) -> Graph:
-    """Return the graph of one of the latest runs. A node that the switch ran has a `fingerprint`."""
-    with _lock:
-        _note_the_current_run()
-        return _graphs.get(run, {})
-
-
-def messages_of(run: str) -> dict[str, Any]:
+def messages_of(run_id: str) -> dict[str, Any]:
     """Return a run's messages by node id. It is not `known` if it left the queue unrun, or ran before a restart."""
-    is_queued, graph = any(job.id == run for job in jobs()), graph_of(run)
-    entry = prompt_server().prompt_queue.get_history(prompt_id=run).get(run, {})
-    nodes: dict[str, Any] = {}
+    is_queued, run = any(job.id == run_id for job in jobs()), find_run(run_id)
+    entry = prompt_server().prompt_queue.get_history(prompt_id=run_id).get(run_id, {})
     with _lock:
-        for node_id, message in _messages_in(graph).items():
-            if any((content := _content(message, run, graph[node_id])).values()):
-                nodes[node_id] = content
-    nodes |= {node_id: {"error": text} for node_id, text in _errors(entry).items()}
-    is_waiting = is_queued and current_run().prompt_id != run
-    return {"finished": not is_queued, "waiting": is_waiting, "known": bool(graph or entry), "nodes": nodes}
+        contents = {} if run is None else dict(_contents(run, not is_queued))
+    nodes = {node_id: content for node_id, content in contents.items() if any(content.values())}
+    for node_id, text in _errors(entry).items():
+        nodes[node_id] = {"error": text, "run": run_id, "causes": nodes.get(node_id, {}).get("causes", [])}
+    is_waiting = is_queued and run is None
+    return {"finished": not is_queued, "waiting": is_waiting, "known": bool(run or entry), "nodes": nodes}

@@ -1,4 +1,4 @@
-"""The routes that the page asks: each run's messages, the doctor's report, and the cache's figures."""
+"""The routes that the page asks: the nodes' messages, the doctor's report, and the cache's figures."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ from ...model_management import release_freed_memory
 from ..compat import prompt_server
 from ..graph import jobs
 from ..hosted import switch
-from . import messages, settings
+from . import settings, workflows
 from .doctor import host_report
 from .report import TOTALS
 
@@ -38,12 +38,26 @@ def _user(request: Any) -> str | None:
         return None
 
 
-async def _messages(request: Any) -> Any:
-    run = request.match_info["run"]
-    if args.multi_user and (run not in _owners or _owners[run] != _user(request)):
+def _is_anothers(run: str, request: Any) -> bool:
+    return bool(args.multi_user and (run not in _owners or _owners[run] != _user(request)))
+
+
+async def _messages_of_run(request: Any) -> Any:
+    if _is_anothers(run := request.match_info["run"], request):
         return _answer({"finished": True, "waiting": False, "known": False, "nodes": {}})
-    content = messages.messages_of(run)
-    return _answer({**content, "nodes": switch.as_it_is_now(messages.graph_of(run), content["nodes"])})
+    return _answer(workflows.messages_of(run))
+
+
+async def _messages_of_workflow(request: Any) -> Any:
+    """Answer with the messages for a workflow as it is now. `queued` names a run that it has just been queued as."""
+    try:
+        sent = await request.json()
+        workflow, run = workflows.Workflow(_user(request), sent["name"], dict(sent["inputs"])), sent.get("queued")
+    except (ValueError, TypeError, KeyError):
+        return _answer({"error": "Send the workflow's name and inputs. For one run, ask /triptych/messages/ID."}, 400)
+    if isinstance(run, str) and not _is_anothers(run, request) and not _is_from_elsewhere(request):
+        workflows.note_queued(run, workflow)
+    return _answer(workflows.messages_for(workflow))
 
 
 def _cache_figures() -> dict[str, Any]:
@@ -114,6 +128,7 @@ async def _after_stocks_routes(request: Any, response: Any) -> None:
         if disk_cache.PREFERENCES.cap_mib < before:
             with suppress(TriptychError):
                 await asyncio.to_thread(_shrink, disk_cache.disk_cap())
+        prompt_server().send_sync("triptych.settings", {})
 
 
 def serve() -> None:
@@ -121,7 +136,8 @@ def serve() -> None:
     if server := prompt_server():
         settings.apply_cache_settings()
         server.add_on_prompt_handler(switch.on_prompt)
-        server.routes.get("/triptych/messages/{run}")(_messages)
+        server.routes.get("/triptych/messages/{run}")(_messages_of_run)
+        server.routes.post("/triptych/messages")(_messages_of_workflow)
         server.routes.get("/triptych/cache")(_cache)
         server.routes.get("/triptych/overrides")(_overrides)
         server.routes.get("/triptych/doctor")(_doctor)

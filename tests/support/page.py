@@ -15,7 +15,23 @@ _READY = "window.app?.vueAppReady && !!window.LiteGraph?.registered_node_types.T
 _HELPERS = """
 window.everyNode = (graph) => graph.nodes.flatMap((n) => [n, ...(n.subgraph ? everyNode(n.subgraph) : [])]);
 window.titled = (title) => everyNode(app.rootGraph).findLast((node) => node.title === title);
-window.panelOf = (title) => titled(title)?.widgets?.find((widget) => widget.name === "triptych_report")?.element;
+window.widgetOf = (title, name) => titled(title).widgets.find((widget) => widget.name === name);
+window.viewOf = (title) => widgetOf(title, "view").element.firstChild;
+// Where a node is on the screen, with its title.
+window.boxOf = (node) => {
+  const drawn = LiteGraph.vueNodesMode && document.querySelector(`.lg-node[data-node-id="${node.id}"]`);
+  if (drawn) return drawn.getBoundingClientRect();
+  const [{ scale, offset }, corner] = [app.canvas.ds, app.canvas.canvas.getBoundingClientRect()];
+  const [x, y] = [node.pos[0] + offset[0], node.pos[1] + offset[1] - 30];
+  const [width, height] = [node.width, node.collapsed ? 30 : node.size[1] + 30];
+  return new DOMRect(corner.x + x * scale, corner.y + y * scale, width * scale, height * scale);
+};
+// A badge belongs to the node on whose title it is seen.
+window.badgeOf = (title) => [...document.querySelectorAll(".triptych-badge")].find((badge) => {
+  if (titled(title)?.graph !== app.canvas.graph || !badge.checkVisibility()) return false;
+  const [own, { left, top }] = [badge.getBoundingClientRect(), boxOf(titled(title))];
+  return own.top < top && own.bottom > top && own.left > left && own.left < left + 20;
+});
 """
 # Chromium holds a promise that it is asked to await only weakly. If garbage is collected just after the promise
 # settles, as Vue's updates can cause, the answer is lost. So a promise leaves its outcome on the page instead.
@@ -29,28 +45,38 @@ _START = """([script, argument]) => {
     (error) => { window.outcome = { error: String(error?.stack ?? error) } },
   );
 }"""
+_REMEMBER = "app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState()"
 _BUILD = """async (nodes) => {
   await app.extensionManager.command.execute("Comfy.NewBlankWorkflow");
   for (const [title, [type, pos, values]] of Object.entries(nodes)) {
     const node = Object.assign(LiteGraph.createNode(type), { title, pos });
     app.rootGraph.add(node);
-    node.setSize([320, node.size[1]]);
+    node.setSize([Math.max(node.size[0], 320), node.size[1]]);
     for (const [name, value] of Object.entries(values)) {
       if (Array.isArray(value)) titled(value[0]).connect(value[1], node, node.findInputSlot(name));
       else node.widgets.find((widget) => widget.name === name).value = value;
     }
   }
 }"""
-# The least contrast between any text in a panel and the colours stacked under it, by WCAG's formula.
+# The least contrast between any text of ours and the colours stacked under it, by WCAG's formula.
 _CONTRAST = """() => {
-  const parse = (colour) => [...colour.match(/[\\d.]+/g).map(Number), 1].slice(0, 4);
+  const paint = document.createElement("canvas").getContext("2d", { willReadFrequently: true });
+  const parse = (colour, opacity = 1) => {
+    paint.clearRect(0, 0, 1, 1);
+    paint.fillStyle = colour;
+    paint.fillRect(0, 0, 1, 1);
+    const [r, g, b, a] = paint.getImageData(0, 0, 1, 1).data;
+    return [r, g, b, (a / 255) * opacity];
+  };
   const over = (top, under) => under.map((value, i) => top[i] * top[3] + value * (1 - top[3]));
   const behind = (e) => e ? over(parse(getComputedStyle(e).backgroundColor), behind(e.parentElement)) : [128, 128, 128];
   const linear = (v) => (v / 255 <= 0.04045 ? v / 255 / 12.92 : ((v / 255 + 0.055) / 1.055) ** 2.4);
   const light = ([r, g, b]) => 0.2126 * linear(r) + 0.7152 * linear(g) + 0.0722 * linear(b) + 0.05;
-  const texts = [...document.querySelectorAll(".triptych-content div")].filter((e) => !e.children.length);
+  const texts = [...document.querySelectorAll(".triptych-badge *, .triptych-view *")]
+    .filter((e) => !e.children.length && e.textContent && e.checkVisibility());
   return Math.min(...texts.map((e) => {
-    const ratio = light(over(parse(getComputedStyle(e).color), behind(e))) / light(behind(e));
+    const { color, opacity } = getComputedStyle(e);
+    const ratio = light(over(parse(color, opacity), behind(e))) / light(behind(e));
     return Math.max(ratio, 1 / ratio);
   }));
 }"""
@@ -67,11 +93,16 @@ class Page:
         if outcome is None:
             outcome = self.browser.wait_for_function("window.outcome", polling=10).json_value()
         assert "error" not in outcome, outcome["error"]
-        return outcome["value"]
+        return outcome.get("value")
 
-    def pause(self, milliseconds):
-        """On the page's own timer, so that its shorter timers have fired however busy the machine is."""
-        self.ask("(milliseconds) => new Promise((done) => setTimeout(done, milliseconds))", milliseconds)
+    def until(self, condition, argument=None):
+        self.browser.wait_for_function(condition, arg=argument, polling=25)
+
+    def settle(self):
+        """Return once the page has shown an answer that the server gave from now on."""
+        for _ in range(2):  # it asks one question at a time
+            with self.browser.expect_request(lambda request: request.url.endswith("/triptych/messages")):
+                self.ask("() => { app.api.dispatchCustomEvent('triptych.messages') }")
 
     def setting(self, name, value):
         self.ask("([name, value]) => app.extensionManager.setting.set(name, value)", [name, value])
@@ -79,6 +110,7 @@ class Page:
     def build(self, **nodes):
         """A new tab with title=(type, position, {widget: value, or socket: [title, output]}) for each node."""
         self.ask(_BUILD, nodes)
+        self.ask(_REMEMBER)
         self.look_at_origin()
 
     def look_at_origin(self, scale=1):
@@ -86,16 +118,20 @@ class Page:
         self.ask(view, scale)
 
     def set(self, title, name, value):
-        script = "([title, name, value]) => { titled(title).widgets.find(w => w.name == name).value = value }"
+        """Change a widget, as a step that can be undone."""
+        script = f"([title, name, value]) => {{ widgetOf(title, name).value = value; {_REMEMBER} }}"
         self.ask(script, [title, name, value])
 
-    def press_run(self):
-        """ComfyUI's answer."""
+    def command(self, name):
+        self.ask("async (name) => { await app.extensionManager.command.execute(name) }", name)
+
+    def queue(self, command="Comfy.QueuePrompt"):
+        """Press Run, and return ComfyUI's answer."""
         with self.browser.expect_response(
             lambda one: one.url.endswith("/api/prompt") and one.request.method == "POST"
         ) as queued:
-            self.browser.get_by_test_id("queue-button").dispatch_event("click")
-        return queued.value
+            self.command(command)
+        return queued.value.json()
 
     def menu(self, title, entry):
         """Choose this in the node's menu."""
@@ -107,39 +143,40 @@ class Page:
     def screenshot(self, name):
         """Into TRIPTYCH_SCREENSHOTS, if that is set."""
         if folder := os.environ.get("TRIPTYCH_SCREENSHOTS"):
-            self.pause(500)
             self.browser.screenshot(path=f"{folder}/{name}.png")
 
     def run(self):
-        """Press Run, and return the run's entry in the history once the page has heard of its end."""
+        """Press Run, and return the run's entry in the history."""
+        answer = self.queue()
+        assert "prompt_id" in answer, answer
+        return self.server.wait_for(answer["prompt_id"])
 
-        def is_last_word(response):
-            return "/triptych/messages/" in response.url and response.json()["finished"]
-
-        answers = []
-        self.browser.on("response", note := lambda response: answers.append(response))
-        try:
-            run = self.press_run().json()["prompt_id"]
-            while not any(run in response.url and is_last_word(response) for response in answers):
-                self.browser.wait_for_event("response")
-        finally:
-            self.browser.remove_listener("response", note)
-        return self.server.ask(f"/history/{run}")[run]
-
-    def shows(self, title, *texts):
-        """The node's panel is on the screen and holds these texts. With none, the node has no panel."""
-        script = """([title, texts]) => {
-          const panel = panelOf(title);
-          if (!texts.length) return !panel;
-          return panel?.checkVisibility() && panel.offsetHeight > 15 && texts.every(t => panel.textContent.includes(t));
+    def shows(self, title, *texts, badge="", without=()):
+        """Wait until the node has a badge that matches this pattern, and whose pop-up holds these texts."""
+        script = """([title, texts, pattern, without]) => {
+          const [label, popup] = badgeOf(title)?.children ?? [];
+          const holds = (text) => popup.textContent.includes(text);
+          return label && RegExp(pattern).test(label.textContent) && texts.every(holds) && !without.some(holds);
         }"""
-        try:
-            self.browser.wait_for_function(script, arg=[title, texts], timeout=10_000)
-        except Exception as error:
-            raise AssertionError(f"{title} shows {self.text(title)!r}, not {texts}") from error
+        self._expect(title, script, [title, texts, badge, without])
 
-    def text(self, title):
-        return self.ask("(title) => panelOf(title)?.textContent ?? ''", title).removeprefix("Triptych")
+    def shows_nothing(self, title):
+        self._expect(title, "(title) => titled(title) && !badgeOf(title)", title)
+
+    def _expect(self, title, condition, argument):
+        from playwright.sync_api import TimeoutError
+
+        try:
+            self.until(condition, argument)
+        except TimeoutError as error:
+            shown = self.ask("(title) => badgeOf(title)?.textContent", title)
+            raise AssertionError(f"{title} shows {shown!r}, not {argument}") from error
+
+    def view_shows(self, title, *texts):
+        self.until("([title, texts]) => texts.every((one) => viewOf(title).textContent.includes(one))", [title, texts])
+
+    def badge(self, title):
+        return self.browser.evaluate_handle("(title) => badgeOf(title).firstChild", title).as_element()
 
     def contrast(self):
         return self.ask(_CONTRAST)

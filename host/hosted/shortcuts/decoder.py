@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ....engine.cache import CACHE
+from ....engine.stats import note_reused_prefix
 from ....errors import TriptychError
 from . import attention, kv_cache, skipping
 from .agreement import TinyOperations, agrees, same, with_random_weights
@@ -96,6 +97,8 @@ def forward(needs: Needs, decoder: Any, *args: Any, **kwargs: Any) -> Any:
             return plain(decoder, **given)
         outputs = (len(decoder.layers), given.get("intermediate_output"), given.get("final_layer_norm_intermediate"))
         prompt = Prompt((needs.scope, embeds.device.type, repr(outputs)), {**given, "config": decoder.config})
+        if caches:
+            note_reused_prefix(prompt.start)
         return _way_of(decoder).forward(decoder, prompt, given)
 
 
