@@ -26,8 +26,8 @@ class NotFiniteError(TriptychError):
 
 def clip_skip_advice(label: str, block: int, depth: int) -> str:
     return (
-        f"{label} is damaged in the last {depth - block} of its {depth} blocks, which give NaN, as in some merged "
-        f"models. Leave them out with a CLIP Set Last Layer node at {block - depth - 1}, or use another file."
+        f"Use a CLIP Set Last Layer node at {block - depth - 1}, or another file. {label} is damaged in the last "
+        f"{depth - block} of its {depth} blocks, which give NaN, as in some merged models."
     )
 
 

@@ -44,8 +44,8 @@ def _by_channel(
         is_cut = slot.key in present and present[slot.key].shape[1] > rows
         if is_cut and _has_words(slot, [pair for chunk in tokens.get(slot.key, ()) for pair in chunk][rows:]):
             notify(
-                f"{slot.model}'s text is longer than the other CLIP's, and is cut after {rows} tokens to match it. "
-                "Shorten it, or give each CLIP its own text in the Triptych Encode node, which cuts nothing."
+                "Shorten the text, or give each CLIP its own in the Triptych Encode node, which cuts nothing. "
+                f"{slot.model}'s text is longer than the other CLIP's, and is cut after {rows} tokens to match it."
             )
     columns = [present[s.key][:, :rows] if s.key in present else _zeros(1, rows, s.width) for s in slots]
     return torch.cat(columns, -1)
@@ -96,6 +96,6 @@ def too_long(recipe: Recipe, rows: int) -> list[str]:
     if not recipe.advised_rows or rows <= recipe.advised_rows:
         return []
     return [
-        f"This prompt gives {rows} tokens in all. Past about {recipe.advised_rows}, users of "
-        f"{recipe.name} report damaged image edges; shorten it if you see them."
+        f"Shorten the prompt if the picture's edges look damaged. This prompt gives {rows} tokens in all, and past "
+        f"about {recipe.advised_rows}, users of {recipe.name} report damaged image edges."
     ]

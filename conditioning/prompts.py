@@ -89,7 +89,7 @@ def control_notices(controls: Controls, parts: Collection[str]) -> Iterator[str]
     """Yield notices on a text that only looks empty, and on a strength for none of the encoders in `parts`."""
     for part, own in controls.texts.items():
         if part in parts and own and not any(letter.isprintable() and not letter.isspace() for letter in own):
-            yield f"{part}_text holds only spaces, so {part} gets an empty prompt. Clear it to use the main text."
+            yield f"Clear {part}_text to use the main text. It holds only spaces, so {part} gets an empty prompt."
     for part, strength in controls.strengths.items():
         if part not in parts and strength != 1:
             yield f"{part}_strength is not used: this CLIP has no such encoder."

@@ -100,11 +100,11 @@ def check_convention(target: str, convention: str) -> None:
 
 
 def _enough_for(encoders: Sequence[Encoder]) -> str:
-    """A sentence on the targets that need no more than these encoders."""
+    """A clause on the targets that need no more than these encoders."""
     shapes = [encoder.architecture for encoder in encoders]
     fitting = [found for recipe in CONVENTIONS["comfy"].values() if (found := recipe.fitting(shapes))]
     names = [recipe.name for recipe in fitting if recipe.optional or len(recipe.slots) == len(encoders)]
-    return f" What is connected is enough for: {', '.join(names)}." if encoders and names else ""
+    return f", and what is connected is enough for: {', '.join(names)}" if encoders and names else ""
 
 
 def fill_slots(
@@ -145,9 +145,7 @@ def fill_slots(
     if absent and not recipe.optional and not (may_omit and filled):
         models, parts = " and ".join(str(slot.model) for slot in absent), " and ".join(slot.part for slot in absent)
         without = ", or set stand_in to zeros to run without it" if filled else ""
-        raise TriptychError(
-            f"{target} needs {models}, which is not connected. Connect it to {parts}{without}.{_enough_for(encoders)}"
-        )
+        raise TriptychError(f"Connect {models} to {parts}{without}. {target} needs {models}{_enough_for(encoders)}.")
     has_llm = any(bound.slot.part == "llm" for bound in filled.values())
     if not has_llm and (template is not None or (layer is not None and target != "raw")):
         raise TriptychError(f"A template or layer is for a language model, and this {target} has none. Leave it unset.")

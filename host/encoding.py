@@ -45,7 +45,7 @@ def combine(
     names = ", ".join(bound.encoder.name for bound in combined.encoders.values())
     with gathering() as notices:
         if not connected:
-            notify("No encoder is connected, so no prompt is read. Connect a Triptych loader.")
+            notify("Connect a Triptych loader. No encoder is connected, so no prompt is read.")
         check_combined(target, connected)
     return shown([f"{target}: {names or 'no encoder'}"], new_clip(combined), notices=notices)
 

@@ -27,8 +27,8 @@ def _steerable(clip: Any) -> dict[str, Blocks]:
     if isinstance(clip, TriptychCLIP) and (encoders := clip.cond_stage_model.pipeline.encoders):
         return {key: bound.encoder.blocks for key, bound in encoders.items()}
     raise TriptychError(
-        "Sliders need a CLIP whose encoders Triptych runs. Load it with Triptych Load CLIP, or turn on "
-        "Settings > Triptych > Run ComfyUI's text-encoder loaders with Triptych."
+        "Load the CLIP with Triptych Load CLIP, or turn on Settings > Triptych > Run ComfyUI's text-encoder loaders "
+        "with Triptych. Sliders need a CLIP whose encoders Triptych runs."
     )
 
 
@@ -44,13 +44,17 @@ def _probe(clip: Any) -> making.Probe:
 
 def make_slider(encoder: Arriving, clip: Any, toward: str, away: str, name: str, overwrite: bool) -> Shown:
     if encoder is not None and clip is not None:
-        raise TriptychError("This node has both an encoder and a clip. Disconnect one: a slider is for one model.")
+        raise TriptychError(
+            "Disconnect one input: a slider is for one model. This node has both an encoder and a clip."
+        )
     probe = making.probe_of(required(encoder, "encoder"), host_runtime()) if clip is None else _probe(clip)
     path = folders.new_slider(name)
     with gathering() as notices, saved.replacing(path, folders.roots(folders.SLIDERS)[0]):
         slider = making.save_slider(probe, toward, away, path, overwrite)
     saved.remember(path, Steering(slider.directions).digest, [path])
-    return shown([f"Saved {path.name} in models/{folders.SLIDERS}, for {probe.name}"], slider, notices=notices, badge="saved")
+    return shown(
+        [f"Saved {path.name} in models/{folders.SLIDERS}, for {probe.name}"], slider, notices=notices, badge="saved"
+    )
 
 
 def _encoder_for(slider: Slider, encoders: dict[str, Blocks]) -> str:
@@ -61,7 +65,9 @@ def _encoder_for(slider: Slider, encoders: dict[str, Blocks]) -> str:
     exact = fitting if len(fitting) == 1 else [key for key in fitting if encoders[key].depth - 1 in slider.directions]
     if len(exact) != 1:
         names = " and ".join(encoders[key].name for key in fitting)
-        raise TriptychError(f"{slider.name} fits both {names}. Use Triptych Split CLIP, and apply it to one of them.")
+        raise TriptychError(
+            f"Use Triptych Split CLIP, and apply the slider to one encoder. {slider.name} fits both {names}."
+        )
     return exact[0]
 
 
@@ -83,7 +89,10 @@ def _steered(clip: Any, sliders: list[tuple[Slider, float]], keep_norm: bool) ->
 def _source(name: str, select: str, made: Slider | None) -> Path | Slider | None:
     """Return the slider, its file, the folder of a selection, or None for no slider."""
     if select and made is not None:
-        raise TriptychError("This node has both a link to slider and a text in select. Clear one, or chain two nodes.")
+        raise TriptychError(
+            "Clear select or disconnect slider, or chain two nodes. This node has both a link to slider and a text in "
+            "select."
+        )
     if select:
         held = folders.slider_names()
         beside = name if name in held else next(iter(held), None)
@@ -107,5 +116,7 @@ def apply_slider(
             clip, more = _steered(clip, chosen_sliders(source, weight, select or None, *widths), keep_norm)
             names += more
         line = f"{select or source.name} x {weight:g}, on {' and '.join(dict.fromkeys(names))}"
-    no_encoder = Unavailable("Apply Slider has only a clip connected. Use its clip output, or connect an encoder.")
+    no_encoder = Unavailable(
+        "Use Apply Slider's clip output, or connect an encoder to it. Apply Slider has only a clip connected."
+    )
     return shown([line], encoder or no_encoder, clip)

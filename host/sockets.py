@@ -25,6 +25,6 @@ def optional(arriving: Arriving) -> Encoder | None:
 def required(arriving: Arriving, socket: str) -> Encoder:
     if (encoder := optional(arriving)) is None:
         raise TriptychError(
-            f"{socket} gets no encoder. Connect a loader, or an output of Split CLIP for an encoder that its CLIP has."
+            f"Connect a loader, or an output of Split CLIP for an encoder that its CLIP has. {socket} gets no encoder."
         )
     return encoder

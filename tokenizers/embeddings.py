@@ -99,7 +99,10 @@ class Embeddings:
         if name not in self._paths:
             relative = PureWindowsPath(name)  # knows both kinds of separator
             if relative.root or ".." in relative.parts:
-                raise PromptError(f"The embedding name {quoted(name)} points outside the embeddings folder.")
+                raise PromptError(
+                    f"Use the name of a file in the embeddings folder. The embedding name {quoted(name)} points "
+                    "outside it."
+                )
             if len(self._paths) > MAX_USES:
                 raise PromptError(f"The prompt names more embeddings than the limit of {MAX_USES}.")
             endings = ("", *_ENDINGS) if relative.parts and not relative.drive else ()
@@ -122,8 +125,8 @@ class Embeddings:
             raise
         except Exception as error:  # whatever else the file may hold
             raise PromptError(
-                f"The embedding {path.name} is damaged, is no embedding, or holds code, which is unsafe to open. "
-                "Download it again, as a .safetensors file if there is one."
+                f"Download the embedding again, as a .safetensors file if there is one. The embedding {path.name} is "
+                "damaged, is no embedding, or holds code, which is unsafe to open."
             ) from error
         return vectors.reshape(-1, vectors.shape[-1])
 

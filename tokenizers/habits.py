@@ -36,11 +36,11 @@ def _habit(pattern: str, notice: Callable[[re.Match[str]], str | None]) -> Habit
 
 
 def _as_text(pattern: str, advice: str) -> Habit:
-    return _habit(pattern, lambda match: f"{shown(match[0])} is read as text here. {advice}")
+    return _habit(pattern, lambda match: f"{advice} {shown(match[0])} is read as text here.")
 
 
 def _respelled(match: re.Match[str], words: str, weight: str) -> str:
-    return f"{shown(match[0])} is not read as that weight. Write {shown(f'({words.strip()}:{weight})')}."
+    return f"Write {shown(f'({words.strip()}:{weight})')}. {shown(match[0])} is not read as that weight."
 
 
 def _misspelled_weight(match: re.Match[str]) -> str | None:
@@ -63,26 +63,27 @@ def _escaped(bracketed: str) -> str:
 
 
 def _read_as_weight(match: re.Match[str]) -> str:
-    return f"{shown(match[0])} is read as weight {match['weight']}. To keep it as text, write {_escaped(match[0])}."
+    return f"Write {_escaped(match[0])} to keep it as text. {shown(match[0])} is read as weight {match['weight']}."
 
 
 def _huge_weight(match: re.Match[str]) -> str:
-    return f"{_read_as_weight(match)} Usual weights lie between 0.5 and 1.5."
+    advice = f"Use a weight between 0.5 and 1.5, or write {_escaped(match[0])} to keep it as text."
+    return f"{advice} {shown(match[0])} is read as weight {match['weight']}."
 
 
 def _emoticon(match: re.Match[str]) -> str:
     kept = shown(f"{match[0][:-1]}:1.1)")
-    return f"{shown(match[0])} is read as weight {match['weight']}, not as a face. To keep the face, write {kept}."
+    return f"Write {kept} to keep the face. {shown(match[0])} is read as weight {match['weight']}, not as a face."
 
 
 def _name_with_brackets(match: re.Match[str]) -> str:
-    return f"The brackets of {shown(match[0])} are read as emphasis. To keep them as text, write {_escaped(match[0])}."
+    return f"Write {_escaped(match[0])} to keep the brackets as text. Those of {shown(match[0])} are read as emphasis."
 
 
 def _takes_no_weights(match: re.Match[str]) -> str:
     return (
-        f"{shown(match[0])} is read as text: this model takes no weights. "
-        "The Triptych Prompt Weights node adds them to most such models. Or say in words what matters."
+        "Say in words what matters, or add the Triptych Prompt Weights node, which suits most such models. "
+        f"{shown(match[0])} is read as text: this model takes no weights."
     )
 
 
@@ -101,8 +102,8 @@ def _blend(match: re.Match[str]) -> str | None:
     if not before or not after or (before[0].isupper() and after[0].isupper()) or _in_prose(match):
         return None
     return (
-        "AND is read as text here. To blend two prompts, encode each and join them with Conditioning (Combine), "
-        "or use the encode node of the pack comfyui-prompt-control, which reads AND."
+        "Blend two prompts with Conditioning (Combine), or use the encode node of the pack comfyui-prompt-control. "
+        "AND is read as text here."
     )
 
 
@@ -110,8 +111,8 @@ def _schedule(match: re.Match[str]) -> str | None:
     if not re.search(_LETTER, match[0]) or '"' in match[0]:  # a time, or JSON
         return None
     return (
-        f"{shown(match[0])} is read as text here, not as a schedule. To change the prompt partway, encode each "
-        "prompt on its own and use the ConditioningSetTimestepRange node, or the pack comfyui-prompt-control."
+        "Use ConditioningSetTimestepRange nodes, or the pack comfyui-prompt-control, to change the prompt partway. "
+        f"{shown(match[0])} is read as text here, not as a schedule."
     )
 
 
@@ -123,33 +124,33 @@ def _weakened(match: re.Match[str]) -> str | None:
     alone = starts_line and "\n" in (follows, text[match.start() - 1 : match.start()]) and follows in ("", "\n")
     if words.isupper() or follows == ":" or alone or (starts_line and words[0].isupper() and follows != ","):
         return None
-    return f"{shown(match[0])} is read as text here. Write {shown(f'({words}:0.9)')} to weaken it."
+    return f"Write {shown(f'({words}:0.9)')} to weaken it. {shown(match[0])} is read as text here."
 
 
 # Other tools' commands, which no syntax here takes.
 COMMANDS = (
     _as_text(
         r"(?m)^(?:Negative prompt:|Steps: \d{1,4}, Sampler:)(?s:.*)",
-        "It looks like another tool's settings. Remove them, and put the negative prompt in a node of its own.",
+        "Remove another tool's settings, and put the negative prompt in a node of its own.",
     ),
-    _as_text(r"(?i)<(?:lora|lyco|hypernet):[^<>]{1,200}>", "Remove it, and load the LoRA with a Load LoRA node."),
+    _as_text(r"(?i)<(?:lora|lyco|hypernet):[^<>]{1,200}>", "Use a Load LoRA node, and remove the tag."),
     _habit(
         r"(?i)<(?:embed|embedding):([^<>\s]{1,200})>",
-        lambda match: f"{shown(match[0])} is read as text here. Write {shown('embedding:' + match[1])}.",
+        lambda match: f"Write {shown('embedding:' + match[1])}. {shown(match[0])} is read as text here.",
     ),
     _habit(
         r"(?<![\w<])(?!embedding:)(?i:embed{1,2}ings?|embeds?|emb)[:：;](?P<name>[^\s,():]{1,200})",
         lambda match: (
-            f"{shown(match[0])} is read as text. For an embedding, write {shown('embedding:' + match['name'])}."
+            f"Write {shown('embedding:' + match['name'])} for an embedding. {shown(match[0])} is read as text."
         ),
     ),
-    _as_text(r"<(?:segment|wildcard|random|region|preset):[^<>]{1,200}>", "It is SwarmUI's. Remove it."),
+    _as_text(r"<(?:segment|wildcard|random|region|preset):[^<>]{1,200}>", "Remove SwarmUI's tag."),
     _as_text(
         r"(?<!\S)(?:(?:--|—)(?:ar|aspect|v|q|s|c|stylize|chaos|style|niji|no|seed|sref|cref|iw) [^\s()]{1,40} ?){1,20}",
-        "It is Midjourney's. Remove it; size, seed and the negative prompt are set in other nodes.",
+        "Remove Midjourney's options, and set size, seed and the negative prompt in other nodes.",
     ),
-    _as_text(r"(?<!\w)__[^\W_][\w/*.-]{0,100}__(?!\w)", "A wildcard needs a wildcard node before this one."),
-    _as_text(r'\{[^{}|"\n]{1,200}\|[^{}"\n]{0,200}\}', "A choice is made only in a text box on ComfyUI's page."),
+    _as_text(r"(?<!\w)__[^\W_][\w/*.-]{0,100}__(?!\w)", "Put a wildcard node before this one."),
+    _as_text(r'\{[^{}|"\n]{1,200}\|[^{}"\n]{0,200}\}', "Type a choice straight into a text box on ComfyUI's page."),
     _habit(r"(?<!\\)\[(?:[^][\n]{1,200}:(?:\d{1,3}| ?\d?\.\d{1,3}) ?|[^][|\n]{1,200}\|[^][\n]{0,200})\]", _schedule),
 )
 
@@ -174,7 +175,7 @@ MISSPELLED_WEIGHTS = (
 MISREAD_BRACKETS = (
     _habit(
         rf"\({WORDS}?{_LETTER}:\s?{_USUAL_WEIGHT}\s?:\s?{NUMBER}\s?\)",
-        lambda match: f"{shown(match[0])} has two weights, and only the last counts. Keep one.",
+        lambda match: f"Keep one weight. {shown(match[0])} has two weights, and only the last counts.",
     ),
     _habit(r"\([^()]{1,200}[\s>]:(?P<weight>[30])\)", _emoticon),
     _habit(r"\((?:[^()]{0,200}[^()\w.])?\d{1,4}(?:\.\d{1,3})?:(?P<weight>\d{1,4})\)", _read_as_weight),
@@ -192,7 +193,7 @@ AND = _habit(r"(?<=[\s,)\]])AND(?:_PERP|_SALT|_TOPK)?(?=[\s(\[])", _blend)
 A1111_ONLY = (
     _habit(
         r"\bBREAK\b",
-        lambda match: "BREAK is read as text here. Use the Triptych Encode node with a1111 syntax, or remove it.",
+        lambda match: "Remove BREAK, or use the Triptych Encode node with a1111 syntax. BREAK is read as text here.",
     ),
     _habit(rf"(?<![\\\w])\[{{1,9}}(?P<words>{_LETTER}(?:{_LETTER}|[ ,'_-]){{0,200}})\]{{1,9}}", _weakened),
 )
@@ -205,5 +206,5 @@ NO_SYNTAX = (
     ),
     _habit(rf"\({WORDS}?{_LETTER}:{_USUAL_WEIGHT}(?![\w.])(?![^()]{{0,200}}\))", _takes_no_weights),  # left open
     _habit(rf"（{WORDS}[:：]{_USUAL_WEIGHT}[)）]|\({WORDS}：{_USUAL_WEIGHT}[)）]", _takes_no_weights),
-    _habit(r"\bBREAK\b", lambda match: "BREAK is read as text: this model takes no prompt syntax. Remove it."),
+    _habit(r"\bBREAK\b", lambda match: "Remove BREAK. BREAK is read as text: this model takes no prompt syntax."),
 )

@@ -36,7 +36,9 @@ def _unmatched(hidden: str, syntax: str) -> str | None:
         else:
             has_stray = True
     if syntax == "a1111":
-        reaches = "A bracket is unmatched, so its weight reaches to the end of the prompt. Close it, or write \\(."
+        reaches = (
+            "Close the bracket, or write \\(. A bracket is unmatched, so its weight reaches to the end of the prompt."
+        )
         return reaches if depth else None
     if not depth and not has_stray:
         return None
@@ -45,7 +47,7 @@ def _unmatched(hidden: str, syntax: str) -> str | None:
         return None
     lost = [shown(match[1] or match[2]) for piece in left for match in _LOST.finditer(piece)]
     effect = f"these weights were lost: {first_few(lost)}" if lost else "it is read as text and gives no weight"
-    return f"A bracket is unmatched, so {effect}. Match it, or write it as \\( or \\)."
+    return f"Match the bracket, or write it as \\( or \\). A bracket is unmatched, so {effect}."
 
 
 def examine(text: str, syntax: str, weights: bool) -> tuple[list[str], str]:

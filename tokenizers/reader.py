@@ -74,7 +74,7 @@ class Reader:
         return groups
 
     def _too_long(self) -> PromptError:
-        return PromptError(f"The prompt is past the limit of {MAX_TOKENS:,} tokens for {self.name}. Shorten it.")
+        return PromptError(f"Shorten the prompt. It is past the limit of {MAX_TOKENS:,} tokens for {self.name}.")
 
     def _cut(self, groups: list[Group], max_length: int, template: str | None, reading: Reading) -> None:
         """`max_length` counts the prompt's tokens and the start and end tokens, but not a template's."""

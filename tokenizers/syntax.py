@@ -29,13 +29,13 @@ def check_prompt(text: object) -> None:
     if not isinstance(text, str):
         raise PromptError(f"The prompt must be text, not {type(text).__name__}.")
     if len(text) > MAX_CHARACTERS:
-        raise PromptError(f"The prompt has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}. Shorten it.")
+        raise PromptError(f"Shorten the prompt. It has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}.")
     if broken := re.search("[\ud800-\udfff]", text):
-        raise PromptError(f"The prompt has a broken character at position {broken.start() + 1}. Type it again.")
+        raise PromptError(f"Type the prompt again. It has a broken character at position {broken.start() + 1}.")
 
 
 def _too_deep() -> PromptError:
-    return PromptError(f"The prompt nests brackets more deeply than the limit of {MAX_NESTING}. Remove some.")
+    return PromptError(f"Remove some brackets. The prompt nests brackets more deeply than the limit of {MAX_NESTING}.")
 
 
 def hide_escapes(text: str) -> str:
@@ -147,5 +147,5 @@ def parse(text: str, syntax: str, weights: bool = True, template: str | None = N
         segments = [Segment(show_escapes(piece), weight) for piece, weight in weigh(hidden)]
     for segment in segments:
         if not math.isfinite(segment.weight):
-            raise PromptError(f"The weight of {quoted(segment.text)} is too large. Usual weights lie near 1.")
+            raise PromptError(f"Use a weight near 1. The weight of {quoted(segment.text)} is too large.")
     return segments

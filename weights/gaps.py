@@ -113,7 +113,7 @@ class GapCheck:
                 continue
             if self._cuts_a_row(read, start, is_start=True) or self._cuts_a_row(read, stop, is_start=False):
                 raise FinalError(
-                    f"{self.path.name} has its full size, but {readable_size(stop - start)} inside it are empty, as "
-                    "in a download that did not finish. Let the download finish, or download it again."
+                    f"Let the download finish, or download it again. {self.path.name} has its full size, but "
+                    f"{readable_size(stop - start)} inside it are empty, as in a download that did not finish."
                 )
             self._cleared.append(range(start, stop))

@@ -24,7 +24,7 @@ def opened(path: Path) -> Iterator[FileIO]:
         with open(path, "rb", buffering=0) as file:
             yield file
     except FileNotFoundError as error:
-        raise TriptychError(f"{path} is not there. Put it back, or choose another file.") from error
+        raise TriptychError(f"Put the file back, or choose another. {path} is not there.") from error
     except OSError as error:
         raise TriptychError(f"{path} could not be read: {error.strerror or error}.") from error
 
@@ -88,5 +88,5 @@ class Stamp:
 
     def changed(self) -> FinalError:
         return FinalError(
-            f"{self.path.name} changed on disk after it was loaded. Load it again (in ComfyUI, run the workflow again)."
+            f"Load it again (in ComfyUI, run the workflow again). {self.path.name} changed on disk after it was loaded."
         )

@@ -74,8 +74,8 @@ class Candidate:
     def _refuse_lookalikes(self) -> None:
         if not self.has_forward_pass:
             raise TriptychError(
-                f"{self.bundle.label} is a kind of language model for which Triptych has no forward pass of its own "
-                f"(it has the tensor {quoted(self._stray_key)}). {HOSTED_ADVICE}"
+                f"{HOSTED_ADVICE} {self.bundle.label} is a kind of language model for which Triptych has no forward "
+                f"pass of its own (it has the tensor {quoted(self._stray_key)})."
             )
 
     def _absent_blocks(self, architecture: Architecture) -> dict[str, Weight]:
@@ -96,9 +96,9 @@ class Candidate:
             absent = self._absent_blocks(measured)
         missing, wrong = self.faults(measured)
         if missing := [name for name in missing if name not in absent]:
-            raise TriptychError(f"{label} lacks tensors that it needs: {first_few(missing)}. Get a complete file.")
+            raise TriptychError(f"Get a complete file. {label} lacks tensors that it needs: {first_few(missing)}.")
         if wrong:
-            raise TriptychError(f"{label} has tensors of the wrong shape: {first_few(wrong)}. Get a sound file.")
+            raise TriptychError(f"Get a sound file. {label} has tensors of the wrong shape: {first_few(wrong)}.")
         architecture = config_json.settle(measured, config, label)
         weights = {name: absent.get(name) or self.found.weights[name] for name in architecture.parameters}
         for name, rule in self.found.rules.items():
@@ -242,6 +242,6 @@ def open_checkpoint(path: Path, part: str | None = None) -> Checkpoint:
     if len({candidate.measured.part for candidate in wanted}) == 1:
         refuse_rivals(label, wanted)
     if wanted:
-        raise TriptychError(f"{label} holds several encoders: {listed}. Choose one with part.")
+        raise TriptychError(f"Choose one with part. {label} holds several encoders: {listed}.")
     advice = where_it_fits(held[0].measured) if len(held) == 1 else "Choose another file."
     raise TriptychError(f"{label} holds {listed}, not {part}. {advice}")

@@ -24,13 +24,13 @@ def what_it_seems(bundle: Bundle) -> TriptychError | None:
     """None unless the file is clearly something other than a text encoder."""
     if any(key.startswith(("v.blk.", "v.patch_embd.", "a.blk.", "mm.")) for key in bundle.tensors):
         return TriptychError(
-            f"{bundle.label} is a language model's vision tower (an mmproj file), not a text encoder. "
-            "Choose the model's main GGUF file, and leave this one beside it."
+            f"Choose the model's main GGUF file, and leave this one beside it. {bundle.label} is a language model's "
+            "vision tower (an mmproj file), not a text encoder."
         )
     for what, mark in _STRANGERS.items():
         if any(map(re.compile(mark).search, bundle.tensors)):
             return TriptychError(
-                f"{bundle.label} seems to be {what}, not a text encoder. Choose a text encoder's file."
+                f"Choose a text encoder's file. {bundle.label} seems to be {what}, not a text encoder."
             )
     return None
 
@@ -41,9 +41,9 @@ def no_encoder(bundle: Bundle) -> TriptychError:
     name = bundle.metadata.get("general.architecture")
     if isinstance(name, str) and name not in _GGUF_NAMES and "token_embd.weight" in bundle.tensors:
         return TriptychError(
-            f"{bundle.label} has the GGUF architecture {quoted(name)}, for which Triptych has no forward pass of its "
-            f"own. {HOSTED_ADVICE}"
+            f"{HOSTED_ADVICE} {bundle.label} has the GGUF architecture {quoted(name)}, for which Triptych has no "
+            "forward pass of its own."
         )
     seen = first_few(map(quoted, bundle.tensors), 2)
     held = f"its tensors have names such as {seen}" if seen else "it has no tensors"
-    return TriptychError(f"{bundle.label} holds no text encoder that Triptych knows: {held}. Choose another file.")
+    return TriptychError(f"Choose another file. {bundle.label} holds no text encoder that Triptych knows: {held}.")

@@ -35,9 +35,11 @@ def notices_on(label: str, unused: Iterable[str]) -> tuple[str, ...]:
     if not keys:
         return ()
     return (
-        f"{label} has weights that this model has no place for, and that are left out: "
-        f"{first_few(quoted(key, 90) for key in keys)}. The result may not be what its maker meant. "
-        "Check the model's page for a version or a loader for ComfyUI.",
+        (
+            "Check the model's page for a version or a loader for ComfyUI, since the result may not be what its maker "
+            f"meant. {label} has weights that this model has no place for, and that are left out: "
+            f"{first_few((quoted(key, 90) for key in keys))}."
+        ),
     )
 
 

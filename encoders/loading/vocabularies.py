@@ -84,8 +84,8 @@ def find_vocabulary(
         maker = f" ({repository} has it)" if repository else ""
         beside = bundle.path.with_name(f"{Path(whole_name(bundle.path.name)).stem}.{file}")
         raise TriptychError(
-            f"{bundle.label} is a {model_name(architecture)} with no vocabulary in or beside it. "
-            f"Save the model's {file}{maker} as {beside}."
+            f"Save the model's {file}{maker} as {beside}. {bundle.label} is a {model_name(architecture)} with no "
+            "vocabulary in or beside it."
         )
     vocabulary = family.adapt_vocabulary(architecture, vocabulary)
     if vocabulary.size > max(architecture.vocab, _usual_rows(checkpoint)):

@@ -50,9 +50,9 @@ def _is_lora(key: Any, patch: Any) -> bool:
     return isinstance(key, str) and not isinstance(patch, list)
 
 
-def _attach(patcher: Patcher, predicate: str) -> None:
+def _attach(patcher: Patcher, advice: str, predicate: str) -> None:
     name = _file_being_loaded()[1]
-    notice = f"The LoRA {quoted(name, 200)} {predicate}" if name else f"A LoRA {predicate}"
+    notice = f"{advice} The LoRA {quoted(name, 200)} {predicate}" if name else f"{advice} A LoRA {predicate}"
     patcher.set_attachments(_ATTACHMENT, tuple(dict.fromkeys([*lora_notices(patcher), notice])))
 
 
@@ -80,9 +80,9 @@ def note_left_out(patcher: Patcher, lora: Mapping[str, Any], patches: Mapping[An
         models = {next((name for name in _MODELS if _MODELS[name].search(key)), "text") for key in left}
         _attach(
             patcher,
+            "Try the LoRA in Triptych Encoder LoRA, which knows more names.",
             f"is not applied whole: ComfyUI left out {len(layers_in(left)[0]) or len(left)} of its "
-            f"{' and '.join(sorted(models))} layers, such as {quoted(left[0], 100)}. "
-            "Try it in Triptych Encoder LoRA, which knows more names.",
+            f"{' and '.join(sorted(models))} layers, such as {quoted(left[0], 100)}.",
         )
 
 
@@ -104,7 +104,7 @@ def note_lora(patcher: Patcher, patches: Mapping[Any, Any], accepted: list[Any],
     else:
         return
     advice = "Use a LoRA that was made for this model and for ComfyUI, or set its strength_clip to 0."
-    _attach(patcher, f"changes nothing in the text encoder: its text part {cause}. {advice}")
+    _attach(patcher, advice, f"changes nothing in the text encoder: its text part {cause}.")
 
 
 def lora_notices(patcher: Patcher) -> tuple[str, ...]:

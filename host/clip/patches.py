@@ -126,7 +126,7 @@ class HostPatches:
             weight = wrapper(weight)
         # The result is cached under the digest, which was taken before the encode began.
         if isinstance(self._contents, dict) and self._contents.get(key) not in (None, self._content_of(key)):
-            raise FinalError("A LoRA's file changed while the prompt was being encoded. Run the workflow again.")
+            raise FinalError("Run the workflow again. A LoRA's file changed while the prompt was being encoded.")
         return weight
 
     def apply_to_rows(

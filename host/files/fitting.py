@@ -51,8 +51,8 @@ def _check_file_fits(path: Path, model: str) -> None:
     else:
         advice = f"Put a {model} file, such as {USUAL_FILES[model]}, in models/text_encoders and choose it here"
     raise TriptychError(
-        f"{path.name} holds {first_few(map(model_name, held))}, not {model}. "
-        f"{advice}, or open this file with {_other_loader(held[0])}."
+        f"{advice}, or open this file with {_other_loader(held[0])}. {path.name} holds "
+        f"{first_few(map(model_name, held))}, not {model}."
     )
 
 
@@ -72,7 +72,7 @@ def check_sockets(connected: Mapping[str, Encoder], sockets: Mapping[str, str]) 
     for socket, encoder in connected.items():
         right = sockets.get(encoder.architecture.part)
         if right != socket:
-            advice = f"Connect it to {right}" if right else "Use the Triptych Combine node for it"
+            advice = f"Connect the encoder to {right}" if right else "Use the Triptych Combine node for this encoder"
             raise TriptychError(
-                f"{socket} is connected to {encoder.name} ({encoder.checkpoint.bundle.label}). {advice}."
+                f"{advice}. {socket} is connected to {encoder.name} ({encoder.checkpoint.bundle.label})."
             )

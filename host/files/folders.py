@@ -49,7 +49,7 @@ def _relative(name: str) -> Path:
     """Return the name as a path inside a folder. A workflow saved on Windows has backslashes."""
     path = PureWindowsPath(name)
     if path.anchor or ".." in path.parts or not path.parts or any(mark in name for mark in "\0:"):
-        raise TriptychError(f"{quoted(name)} is not a name inside the folder. Choose or type a plain file name.")
+        raise TriptychError(f"Choose or type a plain file name. {quoted(name)} is not a name inside the folder.")
     return Path(*path.parts)
 
 
@@ -58,7 +58,9 @@ def find(kind: str, name: str) -> Path:
     for root in roots(kind):
         if os.path.exists(root / relative):
             return root / relative
-    raise TriptychError(f"{quoted(name, 200)} is not in models/{kind}. Put the file there, or choose another.")
+    raise TriptychError(
+        f"Put the file in models/{kind}, or choose another. {quoted(name, 200)} is not in models/{kind}."
+    )
 
 
 def find_encoder(name: str) -> Path:
@@ -72,7 +74,7 @@ def _new_file(folder: Path, name: str, extension: str) -> Path:
         raise TriptychError("name is empty. Type a name for the new file.")
     relative = _relative(name.strip())
     if any(mark in name for mark in '<>"|?*') or not name.isprintable():
-        raise TriptychError(f'{quoted(name)} cannot be a file name. Leave out < > " | ? and *.')
+        raise TriptychError(f'Leave out < > " | ? and *. {quoted(name)} cannot be a file name.')
     return folder / (relative if relative.suffix.lower() == extension else f"{relative}{extension}")
 
 
@@ -103,8 +105,8 @@ def check_name_is_free(destination: Path) -> None:
     for root in roots(ENCODERS):
         if real_path(root) != real_path(saved_encoders()) and (taken := saved_as(root / relative)):
             raise TriptychError(
-                f"{taken[0].name} is already in {taken[0].parent}, and the loaders would open that file instead of "
-                "the new one. Choose another name."
+                f"Choose another name. {taken[0].name} is already in {taken[0].parent}, and the loaders would open "
+                "that file instead of the new one."
             )
 
 

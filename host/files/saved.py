@@ -72,8 +72,8 @@ def replacing(destination: Path, folder: Path) -> Iterator[None]:
         writer, _writers[destination] = _writers.get(destination), (context.prompt_id, context.node_id)
         if replaced and writer is not None and writer[0] == context.prompt_id:
             messages.show_for_this_run(
-                f"Another node has saved {destination.name} in this run too, and the file now holds only what this "
-                "one saved. Give each a name of its own."
+                f"Give each node a name of its own. Another node has saved {destination.name} in this run too, and the "
+                "file now holds only what this one saved."
             )
         for node_id, node in compat.current_run().dynprompt.get_original_prompt().items():
             if replaced and _reads(node, replaced, folder in folders.roots(folders.SLIDERS)):
@@ -81,8 +81,8 @@ def replacing(destination: Path, folder: Path) -> Iterator[None]:
                 is_ours = str(node.get("class_type")).startswith("Triptych") or settings.SWITCH.is_on()
                 again = "Run the workflow again" if is_ours else "Free ComfyUI's model and node cache, and run again"
                 messages.show_for_this_run(
-                    f"{destination.name} was replaced, and {title} (node {node_id}) reads it by name, so this run "
-                    f"may show the old file's result. {again}."
+                    f"{again}. {destination.name} was replaced, and {title} (node {node_id}) reads it by name, so this "
+                    "run may show the old file's result."
                 )
 
 

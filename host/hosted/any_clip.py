@@ -38,7 +38,7 @@ _USE_OUR_LOADERS = "load the encoders one by one, and join them with Triptych SD
 def check_is_clip(clip: object) -> None:
     if not isinstance(clip, comfy.sd.CLIP):
         raise TriptychError(
-            "clip is not connected to a text encoder. Connect the CLIP output of a loader that has one."
+            "Connect the CLIP output of a loader that has one. clip is not connected to a text encoder."
         )
 
 
@@ -49,7 +49,7 @@ def _in_comfy_syntax(clip: Clip, text: str, syntax: str) -> str:
         return text
     segments = parse(text, syntax)
     if any(segment.breaks for segment in segments):
-        notify(f"With this CLIP, BREAK is left out and starts no new chunk. For that, {_USE_OUR_LOADERS}")
+        notify(f"Remove BREAK, or {_USE_OUR_LOADERS} With this CLIP, BREAK is left out and starts no new chunk.")
     return in_comfy_syntax(segments)
 
 
@@ -72,7 +72,7 @@ def _encoded(clip: Clip, tokens: Any, strengths: Mapping[str, float]) -> Any:
     if len(encoders) == 1:  # so no strength is a new pass, and no model that norms its encoder's output undoes it
         return scaled_conditioning(clip.encode_from_tokens_scheduled(tokens), *by_module.values())
     if any(f"{name}.{ENCODE}" in clip.patcher.object_patches for name in by_module):
-        raise TriptychError("Another node has taken over this CLIP's encoders. Set their strengths to 1.")
+        raise TriptychError("Set the strengths to 1. Another node has taken over this CLIP's encoders.")
     if isinstance(clip, HostedCLIP):
         return clip.encode_with_strengths(tokens, by_module)
     with scaled(clip.cond_stage_model, by_module):
@@ -98,8 +98,8 @@ def encode(clip: Clip, text: str, controls: Controls) -> tuple[Any, list[str], l
             tokens |= {key: tokens[key] + empty[key] * (count - len(tokens[key])) for key in ("l", "g")}
         if controls.weighting != "comfy" and any(weight != 1 for weight in weights_in(tokens)):
             raise TriptychError(
-                f"This CLIP cannot apply the {controls.weighting} weighting. Set weighting to comfy, or "
-                f"{_USE_OUR_LOADERS}"
+                f"Set weighting to comfy, or {_USE_OUR_LOADERS} This CLIP cannot apply the {controls.weighting} "
+                "weighting."
             )
         held = set(map(part_of, encoders_of(clip.cond_stage_model)))
         notify(*control_notices(controls, held))

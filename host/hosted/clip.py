@@ -202,8 +202,8 @@ class HostedCLIP(BindingCLIP):
         is_patched = any("generate" in name for name in self.patcher.object_patches)
         if not is_patched and not _can_generate(self.cond_stage_model):
             raise FinalError(
-                f"{self.patcher.hosted.request.label} cannot write text: it only encodes prompts. "
-                "For this node, load a language model such as Qwen3.5, Qwen3-VL or Gemma 4."
+                "Load a language model such as Qwen3.5, Qwen3-VL or Gemma 4 for this node. "
+                f"{self.patcher.hosted.request.label} cannot write text: it only encodes prompts."
             )
         return self._public("generate", {}, *args, **kwargs)
 

@@ -69,7 +69,7 @@ def call_for(names: Sequence[str | None], kind: str, device: str, precision: str
     paths = [str(folders.find_encoder(name)) for name in names if name and name != NO_FILE]
     if not paths:
         raise TriptychError(
-            "No file is chosen. Put a text encoder in models/text_encoders, and choose it as clip_name."
+            "Put a text encoder in models/text_encoders, and choose it as clip_name. No file is chosen."
         )
     return call_on(paths, kind, device, precision, weights)
 

@@ -22,10 +22,10 @@ def unseen(arguments: Mapping[str, Any], tokens: Any, tokenize: Callable[..., An
         others = tensors_in(tokenize(**{key: value for key, value in arguments.items() if key != name}))
         return [one.shape for one in others] != [one.shape for one in tensors_in(tokens)]
 
-    advice = "Disconnect it, or load a model that takes it."
+    advice = "Disconnect that input, or load a model that takes it."
     if arguments.get("skip_template"):
         advice = "Turn use_default_template on, or load a model that takes it."
-    return [f"The model never gets the {_NAMES[name]}. {advice}" for name in given if not leaves_a_trace(name)]
+    return [f"{advice} The model never gets the {_NAMES[name]}." for name in given if not leaves_a_trace(name)]
 
 
 def _pictures_in(value: Any) -> list[torch.Tensor]:
@@ -38,16 +38,21 @@ def _pictures_in(value: Any) -> list[torch.Tensor]:
 
 
 def _fault_of(picture: torch.Tensor) -> str | None:
-    """Say what is unusual about a picture, and what to do. A mask has three dimensions."""
+    """Say what to do about an unusual picture. A mask has three dimensions."""
     if picture.ndim == 3 or (picture.ndim == 4 and picture.shape[-1] < 3):
         return (
-            "needs a picture in colour, and was given one with a single channel, such as a mask. "
-            "Connect the IMAGE output of Load Image, or put a Convert Mask to Image node before this one"
+            "Connect the IMAGE output of Load Image, or put a Convert Mask to Image node before this one. This model "
+            "needs a picture in colour, and was given one with a single channel, such as a mask."
         )
     if picture.ndim == 4 and picture.shape[-1] > 3:
-        return "cannot take a picture with an alpha channel. Put a Split Image with Alpha node before this one"
+        return (
+            "Put a Split Image with Alpha node before this one. This model cannot take a picture with an alpha channel."
+        )
     if picture.ndim != 4 or not picture.is_floating_point() or not picture.numel():
-        return f"was given something of shape {list(picture.shape)} as a picture. Connect the output of Load Image"
+        return (
+            f"Connect the output of Load Image. This model was given something of shape {list(picture.shape)} as a "
+            "picture."
+        )
     return None
 
 
@@ -58,5 +63,5 @@ def refusing_bad_pictures(inputs: Any) -> Iterator[None]:
         yield
     except (ArithmeticError, IndexError, ValueError, RuntimeError) as error:
         if fault := next(filter(None, map(_fault_of, _pictures_in(inputs))), None):
-            raise FinalError(f"This model {fault}.") from error
+            raise FinalError(fault) from error
         raise

@@ -98,7 +98,7 @@ class HostedModel:
                 raise
             if is_out_of_ram(error):
                 label = self.request.label
-                raise FinalError(f"There is not enough free RAM to run {label}. Close other programs.") from error
+                raise FinalError(f"Close other programs. There is not enough free RAM to run {label}.") from error
             raise (failure if isinstance(failure, TriptychError) or self.stock.obstacle else error) from None
         notify(self._notice_of(failure))
         call.has_fallen_back = False  # the call's next encoder may need it too

@@ -8,6 +8,7 @@ import torch
 from ...configs.known_models import MUSIC, PROJECTION, TITLES, title_of
 from ...configs.pairings import PAIRINGS
 from ...notices import notify
+from ..ui.report import HOLDERS
 from .files.encoder_file import EncoderFile, stocks_model
 from .files.opening import LTX_PROJECTION
 from .request import LoadRequest
@@ -64,5 +65,7 @@ def describe(clip: "HostedCLIP") -> list[str]:
             formats[weight.format.name] += weight.stored.size
         lines.append(f"{file.label}, {formats.most_common(1)[0][0]}")
     is_held = skeleton.unstreamable or (request.wants_stock(device) and not hosted.stock.obstacle)
-    way = "held by ComfyUI" if is_held else "read from the file as they are needed"
-    return [*lines, f"Runs on {device}. Weights are {way}"]
+    if request.weights == "stock" and not is_held:
+        advice = "Set weights to auto" if request.precision == "auto" else "Set weights or precision to auto"
+        notify(f"{advice}. {request.label} is streamed, not held by ComfyUI: {hosted.stock.obstacle}.")
+    return [*lines, f"Runs on {device}, with weights {HOLDERS['stock' if is_held else 'streamed']}"]

@@ -70,7 +70,7 @@ def check_syntax(tokenizer: Any, text: str) -> None:
     if takes_weights(tokenizer):
         parse(text, "comfy")
     if text.split()[-1:] == [KEYWORD]:
-        raise PromptError(f'The prompt ends in "{KEYWORD}". Add the name of an embedding, or remove that.')
+        raise PromptError(f'Add the name of an embedding, or remove the last word. The prompt ends in "{KEYWORD}".')
 
 
 def _fits(use: Use, own: Any) -> bool:
@@ -93,7 +93,7 @@ def _embedding_notices(
         if use.path is None:
             yield remarks.missing_embedding(use)
         elif re.search(rf"[^\s()]{re.escape(KEYWORD + use.name)}", text):
-            yield f"{quoted(KEYWORD + use.name)} is not used. Put a space before it."
+            yield f"Put a space before the embedding. {quoted(KEYWORD + use.name)} is not used."
         else:
             fits = {title_of(key): _fits(use, own) for key, own in taking.items()}
             yield from remarks.unused_embedding(use.name, fits, embeddings.serves_several(use.path))
@@ -101,7 +101,7 @@ def _embedding_notices(
 
 def prompt_notices(clip: Clip, text: str, tokens: Any, folders: Sequence[str], syntax: str = "comfy") -> list[str]:
     if not all(map(math.isfinite, weights_in(tokens))):
-        raise PromptError("The prompt has a weight that is not a number, as in (word:nan). Usual weights lie near 1.")
+        raise PromptError("Use a weight near 1. The prompt has a weight that is not a number, as in (word:nan).")
     weights = takes_weights(clip.tokenizer)
     notices, rest = examine(text, syntax, weights)
     notices += remarks.control_tokens(text)

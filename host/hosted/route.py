@@ -54,7 +54,8 @@ def _holder(model: "HostedModel", call: Call, invocation: Invocation, changes: S
     if not_streamed:
         return "stock", "" if wants_stock else f"{label} is not streamed, but held by ComfyUI: {not_streamed}."
     if not_held:
-        return "streamed", f"{label} is streamed, not held by ComfyUI: {not_held}." if asked == "stock" else ""
+        is_news = asked == "stock" and not_held != model.stock.known_obstacle  # the loader has told of that one
+        return "streamed", f"{label} is streamed, not held by ComfyUI: {not_held}." if is_news else ""
     return "stock" if wants_stock or invocation.method in model.failures else "streamed", ""
 
 

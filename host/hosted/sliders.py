@@ -28,8 +28,8 @@ def steerable(clip: HostedCLIP) -> dict[str, Blocks]:
             )
     if not found:
         raise TriptychError(
-            f"{hosted.skeleton.runner.name} takes no sliders. They work on CLIP, T5, and language models of the "
-            "Llama, Qwen and Gemma kinds."
+            "Use sliders on CLIP, T5, or a language model of the Llama, Qwen and Gemma kinds. "
+            f"{hosted.skeleton.runner.name} takes no sliders."
         )
     return found
 

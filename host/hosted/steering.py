@@ -28,7 +28,9 @@ def set_sliders(patcher: Patcher, name: str, steering: Steering) -> None:
 
 
 def slider_would_be_lost(action: str) -> FinalError:
-    return FinalError(f"{action}, and a slider is no part of the weights, so it would be lost. Apply it afterwards.")
+    return FinalError(
+        f"Apply the slider afterwards. {action}, and a slider is no part of the weights, so it would be lost."
+    )
 
 
 def blocks_of(encoder: Any) -> Any:

@@ -60,13 +60,13 @@ class StockClip:
 
     def __init__(self, request: LoadRequest, skeleton: Skeleton, device: torch.device) -> None:
         self._request, self._skeleton, self._device = request, skeleton, device
-        self.obstacle = _known_obstacle(request, skeleton)
+        self.obstacle = self.known_obstacle = _known_obstacle(request, skeleton)
         # By the device, and whether it may use dynamic VRAM: the CLIP as it was loaded, and the clone used last.
         self._loaded: dict[tuple[torch.device, bool], tuple[Clip, Clip]] = {}
         if skeleton.unstreamable and self.obstacle:
             raise TriptychError(
-                f"{request.label} can neither be streamed ({skeleton.unstreamable}) nor be held by ComfyUI "
-                f"({self.obstacle}). Use ComfyUI's own loader, or another version of the file."
+                f"Use ComfyUI's own loader, or another version of the file. {request.label} can neither be streamed "
+                f"({skeleton.unstreamable}) nor be held by ComfyUI ({self.obstacle})."
             )
 
     @property

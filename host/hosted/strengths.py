@@ -17,7 +17,7 @@ from .snapshot import Interceptor
 
 def _times(tensor: torch.Tensor | None, strength: float) -> torch.Tensor | None:
     if tensor is not None and not all_finite(tensor := tensor * strength):
-        raise PromptError("A strength is so large that the result is infinite. Usual values lie near 1.")
+        raise PromptError("Use a strength near 1. A strength is so large that the result is infinite.")
     return tensor
 
 

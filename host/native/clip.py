@@ -91,8 +91,8 @@ class TriptychCLIP(BindingCLIP):
 
     def generate(self, *args: Any, **kwargs: Any) -> None:
         raise TriptychError(
-            "This CLIP only encodes prompts. To write text, load a language model such as Qwen3.5, Qwen3-VL or "
-            "Gemma 4 with Triptych Load CLIP."
+            "Load a language model such as Qwen3.5, Qwen3-VL or Gemma 4 with Triptych Load CLIP to write text. This "
+            "CLIP only encodes prompts."
         )
 
     def decode(self, *args: Any, **kwargs: Any) -> None:

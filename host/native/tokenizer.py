@@ -35,7 +35,9 @@ class SlotTokenizer:
     def _reader(self) -> Reader:
         reader = reader_for(self._slot, self._pipeline.encoders)
         if reader is None:
-            raise TriptychError(f"This node needs {self._slot.model}, which is not connected. Connect its loader.")
+            raise TriptychError(
+                f"Connect the loader of {self._slot.model}. This node needs {self._slot.model}, which is not connected."
+            )
         return reader
 
     def tokenizer(self, text: str) -> dict[str, list[int]]:

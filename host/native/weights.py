@@ -20,7 +20,7 @@ from ..runtime import host_runtime
 
 
 def unsupported(what: str) -> TriptychError:
-    return TriptychError(f"Triptych's CLIP cannot do {what}. Use ComfyUI's own loader for this workflow.")
+    return TriptychError(f"Use ComfyUI's own loader for this workflow. Triptych's CLIP cannot do {what}.")
 
 
 def _prefix(bound: BoundEncoder) -> str:
@@ -92,8 +92,8 @@ def parameters_of(bound: BoundEncoder, binding: Binding) -> dict[str, LazyTensor
 
 def _refuse_slider() -> torch.Tensor:
     raise TriptychError(
-        "Triptych's CLIP cannot do merging or saving with a slider, which is not part of the weights. "
-        "Apply the slider after that node, or mix the encoders with Triptych Blend Encoders."
+        "Apply the slider after that node, or mix the encoders with Triptych Blend Encoders. Triptych's CLIP cannot "
+        "do merging or saving with a slider, which is not part of the weights."
     )
 
 

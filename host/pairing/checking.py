@@ -16,18 +16,26 @@ from ..files import folders, index
 from ..graph import Graph, jobs, running_node
 from ..hosted.files.opening import open_files
 from ..hosted.naming import encoders_in
+from ..ui import messages
 from .diffusion_files import needs
 from .links import Use, uses_of
 
 _STOCK_LOADERS = {1: "Load CLIP", 2: "Load CLIP (Dual)", 3: "Load CLIP (Triple)", 4: "Load CLIP (Quadruple)"}
 _LTX_LOADER = "Load LTXV Audio Text Encoder"
 _MOST_ADVISED = 4
+_DEFAULT_TYPE = "stable_diffusion"
 _HALVES = {"Qwen3-4B": "Qwen3-VL-4B", "Qwen3-8B": "Qwen3-VL-8B"}  # the second without its tower looks like the first
 
 
 def _listed(items: Iterable[str], last: str = "and") -> str:
     *first, final = dict.fromkeys(items)
     return f"{', '.join(first)} {last} {final}" if first else final
+
+
+def _message(ways: Sequence[str], finding: str) -> str:
+    """Return two sentences: what to do, and then why."""
+    advice = "; or ".join(ways)
+    return f"{advice[0].upper()}{advice[1:]}. {finding}."
 
 
 def _needs(pairings: Sequence[Pairing], given: Sequence[str]) -> str:
@@ -106,14 +114,15 @@ class Chosen:
         steps = [*before, *(self._file_to_get(encoder, pairing) for encoder in lacking), *after]
         return ", then ".join(steps or ["choose each of them once"])
 
-    def advice_for_each(self, pairings: Sequence[Pairing]) -> str:
+    def _ways_to_fit(self, pairings: Sequence[Pairing]) -> list[str]:
+        """Return the changes that would each make the loader fit one of these pairings."""
         if len(pairings) > 1:
-            return " ".join(f"For {one.model}{one.version}, {self.advice(one)}." for one in pairings[:_MOST_ADVISED])
-        advice = self.advice(pairings[0])
+            return [f"{self.advice(one)} for {one.model}{one.version}" for one in pairings[:_MOST_ADVISED]]
+        ways = [self.advice(pairings[0])]
         stripped = [one for one in self.encoders if _HALVES.get(one) in pairings[0].encoders]
         if stripped and not self.is_combined:
-            advice += f". If the file is {_HALVES[stripped[0]]} for text only, put that model's config.json beside it"
-        return f"{advice[0].upper()}{advice[1:]}."
+            ways.append(f"put {_HALVES[stripped[0]]}'s config.json beside the file, if it is that model for text only")
+        return ways
 
     def wrong_type(self) -> str | None:
         """Return the message for files that are not what the type is for, or None if they are or the type is new."""
@@ -125,11 +134,13 @@ class Chosen:
             return None
         usual = [one for one in usual if len(one.encoders) >= len(self.files)] or usual
         needed = _needs(usual, self.encoders)
-        text = f"{self}, but {f'type {self.kind}' if len(self.files) < 3 else usual[0].model} needs {needed}."
+        found = f"{self}, but {f'type {self.kind}' if len(self.files) < 3 else usual[0].model} needs {needed}"
         others = [one for one in PAIRINGS if one.is_usual and one.needed != 0 and one.takes(self.encoders)]
-        ways = [f"{one.type} for {one.model}{one.version}" for one in others[:_MOST_ADVISED]]
-        keep = f" Or keep the file{'s' * (len(self.files) > 1)}, and set type to {_listed(ways, 'or')}." if ways else ""
-        return f"{text.replace('both files', 'Both files', 1)} {self.advice_for_each(usual)}{keep}"
+        types = [f"{one.type} for {one.model}{one.version}" for one in others[:_MOST_ADVISED]]
+        keeping = [f"set type to {_listed(types, 'or')}"] if types else []
+        # A type that is still the default was more likely forgotten than chosen.
+        ways = keeping if keeping and self.kind == _DEFAULT_TYPE else [*self._ways_to_fit(usual), *keeping]
+        return _message(ways, found.replace("both files", "Both files", 1))
 
     def wrong_for(self, use: Use) -> str:
         """Return the message for a diffusion model that needs other files, or another type."""
@@ -139,11 +150,10 @@ class Chosen:
         model, needed = _listed((one.model for one in usual), "or"), _needs(usual, self.encoders)
         setting = "target" if self.is_combined else "type"
         if fitting:
-            return (
-                f"{use.file} is {model}, which does not work with {setting} {self.kind}. {self.advice_for_each(usual)}"
-            )
-        kind = "" if self.is_combined else f" (type {usual[0].type})"
-        return f"{use.file} is {model}, which needs {needed}{kind}, but {self}. {self.advice_for_each(usual)}"
+            fault = f"does not work with {setting} {self.kind}"
+        else:
+            fault = f"needs {needed}{'' if self.is_combined else f' (type {usual[0].type})'}, but {self}"
+        return _message(self._ways_to_fit(usual), f"{use.file} is {model}, which {fault}")
 
 
 def uses_in(graph: Graph, node_id: str) -> list[Use]:
@@ -166,6 +176,13 @@ def uses_identity(graph: Graph, node_id: str, checkpoint: Path | None) -> list[t
     return sorted({(use.needs[0].model, use.is_direct) for use in uses_in(graph, node_id) if use.needs != own})
 
 
+def misfit(chosen: Chosen, use: Use) -> str:
+    """Return the message for this diffusion model. The page drops it once the user has chosen another model."""
+    with messages.on_node() as message:
+        message.causes += use.loaders
+    return chosen.wrong_for(use)
+
+
 def check_against_models(chosen: Chosen, built: Sequence[Pairing], uses: Sequence[Use]) -> None:
     """Raise where a sampler is certain to fail, and give a notice for any other misfit. `built` fit the CLIP."""
     for use in {use.needs: use for use in sorted(uses, key=lambda use: use.is_direct)}.values():
@@ -173,8 +190,8 @@ def check_against_models(chosen: Chosen, built: Sequence[Pairing], uses: Sequenc
             continue
         given, taken = {one.width for one in built}, {one.width for one in use.needs}
         if use.is_direct and None not in given | taken and not given & taken:
-            raise FinalError(chosen.wrong_for(use))
-        notify(chosen.wrong_for(use))
+            raise FinalError(misfit(chosen, use))
+        notify(misfit(chosen, use))
 
 
 def check_combined(target: str, encoders: Mapping[str, Encoder]) -> None:

@@ -10,7 +10,7 @@ from ..hosted.clip import HostedCLIP
 from ..hosted.model import HostedModel
 from ..hosted.naming import encoders_in
 from ..hosted.request import LoadRequest
-from .checking import Chosen, check_against_models, running_uses
+from .checking import Chosen, check_against_models, misfit, running_uses
 from .diffusion_files import needs
 
 _OPTIONAL = ("byt5_small", "qwen3_2b", "qwen3_4b")  # of a model with several, the encoders that run for some prompts
@@ -31,8 +31,8 @@ def _check_count(request: LoadRequest, tokenizer: str) -> None:
     is_ignored = len(request.files) == count and request.kind not in (only, "stable_diffusion")
     if is_ignored and running_node().get("class_type") == "TriptychLoadCLIP":
         raise FinalError(
-            f"Type {request.kind} does not take {count} encoders ({request.label}). "
-            "Only sd3 takes three, and only hidream four. Check the type, or set a file to none."
+            f"Check the type, or set a file to none. Type {request.kind} does not take {count} encoders "
+            f"({request.label}): only sd3 takes three, and only hidream four."
         )
 
 
@@ -75,4 +75,4 @@ def explained(request: LoadRequest) -> str | None:
     """Return why stock's model could not be built from these files, if it is because they are the wrong ones."""
     if (chosen := chosen_by(request)) is None or (wrong_type := chosen.wrong_type()) is None:
         return None
-    return next((chosen.wrong_for(use) for use in running_uses()), wrong_type)
+    return next((misfit(chosen, use) for use in running_uses()), wrong_type)

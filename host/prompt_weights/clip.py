@@ -85,7 +85,7 @@ class WeightedCLIP:
     def encode_from_tokens(self, tokens: Any, return_pooled: Any = False, return_dict: bool = False) -> Any:
         plain, chunks = self._split(tokens)
         if chunks is not None and not return_dict:
-            raise TriptychError("This node cannot pass prompt weights on. Use CLIP Text Encode, or remove the weights.")
+            raise TriptychError("Use CLIP Text Encode, or remove the weights. This node cannot pass prompt weights on.")
         entries = self._base.encode_from_tokens(plain, return_pooled=return_pooled, return_dict=return_dict)
         if chunks is None:
             return entries

@@ -36,8 +36,8 @@ class PromptWeights:
     def process_cond(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Stop a sampler that would ignore the weights. The node's model takes this object out before that."""
         raise TriptychError(
-            "The prompt has weights, but this sampler's model does not come from Triptych Prompt Weights. "
-            "Connect that node's MODEL output too. Each model needs a node of its own."
+            "Connect the MODEL output of Triptych Prompt Weights too, with one such node for each model. The prompt "
+            "has weights, but this sampler's model does not come from Triptych Prompt Weights."
         )
 
 
@@ -48,8 +48,8 @@ def _row_weights(family: Family, chunks: Any, rows: int) -> torch.Tensor:
     ours = {index: pair[1] for index, pair in enumerate(pairs) if family.takes(pair[1])}
     if abs(largest := max(ours.values(), key=abs)) > MAX_WEIGHT:
         raise PromptError(
-            f"The prompt has a weight of {largest:g}, and the limit is {MAX_WEIGHT}. Usual weights lie between -1 and "
-            "2. To keep brackets as text, write them as \\( and \\)."
+            "Use a weight between -1 and 2, or write \\( and \\) to keep brackets as text. The prompt has a weight of "
+            f"{largest:g}, and the limit is {MAX_WEIGHT}."
         )
     pictures = [index for index, pair in enumerate(pairs) if isinstance(pair[0], dict)]
     count = len(pairs) - family.cropped(ids)
@@ -57,11 +57,13 @@ def _row_weights(family: Family, chunks: Any, rows: int) -> torch.Tensor:
         count = rows
     elif rows != count and not (family.registers and rows == family.padded(count)):  # some LTX-2 files pad it
         raise TriptychError(
-            f"The prompt weights cannot be applied: the encoder gave {rows} rows for {count} tokens. Check that its "
-            f"file and type are those for {family.name}, update Triptych, or remove the weights."
+            f"Check that the encoder's file and type are those for {family.name}, update Triptych, or remove the "
+            f"weights. The prompt weights cannot be applied: the encoder gave {rows} rows for {count} tokens."
         )
     if min(ours) < max([len(pairs) - count, *pictures]):
-        raise PromptError("A weight lies in the system prompt or before a picture. Move it behind them, or remove it.")
+        raise PromptError(
+            "Move the weight further back, or remove it. A weight lies in the system prompt or before a picture."
+        )
     weights = torch.ones(rows)
     for index, weight in ours.items():
         weights[count - len(pairs) + index] = weight
@@ -96,8 +98,8 @@ def on_arrival(cond: dict[str, Any]) -> dict[str, Any]:
         model_conds.pop(KEY, None)
     elif KEY not in model_conds or not _are_same_rows(rows, model_conds[KEY].encoded):
         raise TriptychError(
-            "A prompt with weights was joined, averaged or changed after it was encoded, so its weights no longer fit. "
-            "Write it as one prompt, use Conditioning (Combine), or remove the weights."
+            "Write it as one prompt, use Conditioning (Combine), or remove the weights. A prompt with weights was "
+            "joined, averaged or changed after it was encoded, so its weights no longer fit."
         )
     return {**cond, "cross_attn": rows, "model_conds": model_conds}
 
@@ -108,8 +110,8 @@ def context_weights(family: Family, travelling: PromptWeights | None, context: t
         return torch.ones(1, context.shape[1])
     if travelling.family != family.name:
         raise TriptychError(
-            f"The prompt was encoded for {travelling.family}, but the model is {family.name}. "
-            "Connect the MODEL and the CLIP of the same Triptych Prompt Weights node."
+            "Connect the MODEL and the CLIP of the same Triptych Prompt Weights node. The prompt was encoded for "
+            f"{travelling.family}, but the model is {family.name}."
         )
     rows = len(travelling.weights)
     if context.shape[1] != family.padded(rows):

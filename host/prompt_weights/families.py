@@ -140,14 +140,14 @@ def family_of(model: torch.nn.Module) -> Family:
         if kind in family.classes:
             return family
     raise TriptychError(
-        f"Triptych Prompt Weights does not know this kind of model ({kind}). Bypass the node. "
-        f"It works on {', '.join(family.name for family in FAMILIES)}."
+        f"Bypass the node. Triptych Prompt Weights does not know this kind of model ({kind}), and works on "
+        f"{', '.join(family.name for family in FAMILIES)}."
     )
 
 
 def unexpected(family: Family, finding: str) -> TriptychError:
     """Return the error for a model that is not what its row says."""
     return TriptychError(
-        f"The prompt weights cannot be applied to {family.name}: {finding}. Another node or a new version of ComfyUI "
-        "has changed the model. Bypass the other nodes that patch it, update Triptych, or remove the weights."
+        "Bypass the other nodes that patch the model, update Triptych, or remove the weights. The prompt weights "
+        f"cannot be applied to {family.name}, which another node or a new version of ComfyUI has changed: {finding}."
     )

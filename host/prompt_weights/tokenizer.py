@@ -52,7 +52,9 @@ def _spelled(own: Any, chunks: Sequence[Sequence[Any]]) -> str:
 
 def _check_embeddings(own: Any, pairs: Sequence[Any]) -> None:
     if any(torch.is_tensor(pair[0]) and pair[0].shape[-1] != own.embedding_size for pair in pairs):
-        raise PromptError("The prompt has an embedding for another model, which would shift its weights. Remove it.")
+        raise PromptError(
+            "Remove the embedding. The prompt has an embedding for another model, which would shift its weights."
+        )
 
 
 def _token_weights(own: Any, chunks: Any, start: int, segments: Sequence[Segment], family: Family) -> dict[int, float]:
@@ -66,8 +68,8 @@ def _token_weights(own: Any, chunks: Any, start: int, segments: Sequence[Segment
         if family.takes(segment.weight) and segment.text.strip():
             if not phrase or not spelling.startswith(phrase, start):
                 raise PromptError(
-                    f"{quoted(segment.text)} cannot be weighted: the encoder does not read it as a part of the "
-                    "prompt. Use other words, or remove this weight."
+                    f"Use other words, or remove this weight. {quoted(segment.text)} cannot be weighted: the encoder "
+                    "does not read it as a part of the prompt."
                 )
             indices = range(token_at[start], token_at[start + len(phrase) - 1] + 1)
             weights |= dict.fromkeys(indices, segment.weight)
@@ -86,7 +88,7 @@ def encoder_key(tokens: Any, family: Family) -> str:
     """Return the key of the tokens that become the rows which the diffusion model attends to."""
     keys = [key for key, _ in chunk_lists(tokens) if "t5" in key or not family.has_t5]
     if len(keys) != 1:
-        raise TriptychError(f"This CLIP is not the text encoder of {family.name}. Check its loader's file and type.")
+        raise TriptychError(f"Check the loader's file and type. This CLIP is not the text encoder of {family.name}.")
     return keys[0]
 
 

@@ -104,9 +104,11 @@ def split(clip: Any) -> dict[str, Encoder | Unavailable]:
             found[part] = _encoder(clip, name, title)
         except TriptychError as error:
             found[part] = Unavailable(
-                f"Split CLIP cannot give {title}: {str(error).rstrip('.')}. Use the CLIP whole, or disconnect {part}."
+                f"Use the CLIP whole, or disconnect {part}. Split CLIP cannot give {title}: {str(error).rstrip('.')}."
             )
     notify(*lora_notices(clip.patcher))
     if clip.tokenizer_options:
-        notify("The CLIP's tokenizer options are no part of its encoders. Set them again on the new CLIP.")
+        notify(
+            "Set the tokenizer options again on the new CLIP. The CLIP's tokenizer options are no part of its encoders."
+        )
     return found

@@ -1,7 +1,7 @@
 """What each node said in each run. The page asks for it, and shows it as a badge with a pop-up.
 
 ComfyUI reuses a node's result whenever its inputs, and those of every node before it, are the same: in a later run,
-under another id, in another workflow. So a message is also filed under those inputs, and is found whenever its result is.
+under another id, in another workflow. So a message is also filed under those inputs, and found with its result.
 """
 
 import itertools

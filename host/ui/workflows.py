@@ -42,7 +42,7 @@ def messages_of(run_id: str) -> dict[str, Any]:
 
 
 def _started_runs(now: Workflow) -> Iterator[tuple[str, Workflow, bool]]:
-    """Yield this workflow's runs, the last queued first, each with whether one queued after it has also run after it."""
+    """Yield this workflow's runs, the last queued first, each with whether one was both queued and run after it."""
     latest_start = -1
     for run_id, then in reversed(_queued.items()):
         if (then.user, then.name) == (now.user, now.name) and (run := messages.find_run(run_id)):

@@ -36,18 +36,18 @@ class PendingTensor:
 
 
 def damaged(path: Path, what: str) -> TriptychError:
-    return TriptychError(f"{path.name} is damaged: {what}. Download it again.")
+    return TriptychError(f"Download the file again. {path.name} is damaged: {what}.")
 
 
 def cut_off(path: Path, expected: int | None, actual: int, exact: bool = True) -> TriptychError:
     should = f"should have {'' if exact else 'at least '}{expected:,} bytes" if expected else "should be longer"
-    return TriptychError(f"{path.name} is cut off: it {should}, but has {actual:,} bytes. Download it again.")
+    return TriptychError(f"Download the file again. {path.name} is cut off: it {should}, but has {actual:,} bytes.")
 
 
 def ends_in_zeros(path: Path) -> FinalError:
     return FinalError(
-        f"{path.name} has its full size but ends in zeros, like a download that did not finish. "
-        "Let the download finish, or download it again."
+        f"Let the download finish, or download it again. {path.name} has its full size but ends in zeros, like a "
+        "download that did not finish."
     )
 
 

@@ -17,10 +17,10 @@ from .contents import Contents, cut_off, damaged, ends_in_zeros
 ReadHeader = Callable[[Path, BinaryIO, int], Contents]
 _TAIL = 256
 _OTHER_FILES = {
-    "an archive. Unpack it first": (b"7z\xbc\xaf", b"Rar!", b"\x1f\x8b\x08", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"),
-    "a picture, not a model. Choose a text encoder's file": (b"\x89PNG", b"\xff\xd8\xff", b"RIFF"),
-    "a TensorFlow file, which Triptych does not read. Get the model as safetensors": (b"\x89HDF",),
-    "in a format older than GGUF. Get the model as GGUF or safetensors": (b"lmgg", b"fmgg", b"tjgg"),
+    "Unpack it first. {} is an archive.": (b"7z\xbc\xaf", b"Rar!", b"\x1f\x8b\x08", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"),
+    "Choose a text encoder's file. {} is a picture, not a model.": (b"\x89PNG", b"\xff\xd8\xff", b"RIFF"),
+    "Get the model as safetensors. {} is a TensorFlow file, which Triptych does not read.": (b"\x89HDF",),
+    "Get the model as GGUF or safetensors. {} is in a format older than GGUF.": (b"lmgg", b"fmgg", b"tjgg"),
 }
 
 
@@ -35,7 +35,7 @@ _in_use: WeakValueDictionary[Path, Container] = WeakValueDictionary()
 
 def _reader(path: Path, head: bytes, size: int) -> ReadHeader:
     def not_a_model(what: str) -> TriptychError:
-        return TriptychError(f"{path.name} is {what}. Download the model again, with the site's download button.")
+        return TriptychError(f"Download the model again, with the site's download button. {path.name} is {what}.")
 
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
@@ -48,9 +48,9 @@ def _reader(path: Path, head: bytes, size: int) -> ReadHeader:
         return safetensors_file.read
     if text.startswith(b"version https://git-lfs"):
         raise not_a_model("a Git LFS pointer, not the model itself")
-    for what, marks in _OTHER_FILES.items():
+    for message, marks in _OTHER_FILES.items():
         if head.startswith(marks):
-            raise TriptychError(f"{path.name} is {what}.")
+            raise TriptychError(message.format(path.name))
     if text.startswith(b"<"):
         raise not_a_model("a web page, not a model")
     if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
@@ -64,7 +64,7 @@ def _reader(path: Path, head: bytes, size: int) -> ReadHeader:
     what = "not a safetensors, PyTorch, GGUF or Flax file"
     if size <= len(head) and head.isascii():  # a site's error message, saved under the model's name
         raise not_a_model(f"{what}, but the text {quoted(head.decode())}")
-    raise TriptychError(f"{path.name} is {what}. Choose the model's file in one of these formats.")
+    raise TriptychError(f"Choose the model's file in another format. {path.name} is {what}.")
 
 
 def _lacks_its_end(read: ReadHeader, file: BinaryIO, size: int) -> bool:

@@ -36,8 +36,8 @@ def _load(path: Path, mapped: bool) -> dict[str, torch.Tensor]:
                 root = torch.load(str(path) if mapped else file, "cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError as error:
         raise TriptychError(
-            f"{path.name} is a pickle that is damaged or holds more than weights, and opening it could run code. "
-            "Get the model as safetensors."
+            f"Get the model as safetensors. {path.name} is a pickle that is damaged or holds more than weights, and "
+            "opening it could run code."
         ) from error
     except EOFError as error:
         raise cut_off(path, None, path.stat().st_size) from error
@@ -69,9 +69,9 @@ def _records(path: Path, file: BinaryIO, size: int) -> dict[int, int]:
         raise cut_off(path, None, size) from error
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     if "constants.pkl" in entries:
-        raise TriptychError(f"{path.name} is a TorchScript program, not plain weights. Get the model as safetensors.")
+        raise TriptychError(f"Get the model as safetensors. {path.name} is a TorchScript program, not plain weights.")
     if "data.pkl" not in entries or any(entry.compress_type for entry in entries.values()):
-        raise TriptychError(f"{path.name} is a zip archive, not a model file. Unpack it first.")
+        raise TriptychError(f"Unpack the file first. {path.name} is a zip archive, not a model file.")
     if entries["data.pkl"].file_size > MAX_HEADER:
         raise past_limit(path, "bytes of header", MAX_HEADER)
     if len(entries) > MAX_TENSORS:

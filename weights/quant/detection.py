@@ -67,8 +67,8 @@ def _refuse_strangers(layer: Layer, found: Format) -> None:
     for name in layer.beside:
         if name not in ("bias", *_HARMLESS, *found.companions):
             raise TriptychError(
-                f"{layer.label} has {quoted(f'{layer.stem}.{name}', 120)} beside a weight in {found.name}. Triptych "
-                "does not know this quantisation, and would be wrong without it. Use another version of the model."
+                f"Use another version of the model. {layer.label} has {quoted(f'{layer.stem}.{name}', 120)} beside a "
+                f"weight in {found.name}: Triptych does not know this quantisation, and would be wrong without it."
             )
 
 

@@ -104,8 +104,8 @@ class Layer:
 
 def refusal(label: str, what: object) -> TriptychError:
     return TriptychError(
-        f"{label} is quantised as {quoted(what)}, which Triptych does not decode. "
-        "Use an fp16, bf16 or GGUF version of the model, or one that was quantised for ComfyUI."
+        f"Use an fp16, bf16 or GGUF version of the model, or one that was quantised for ComfyUI. {label} is quantised "
+        f"as {quoted(what)}, which Triptych does not decode."
     )
 
 

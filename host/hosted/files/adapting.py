@@ -36,8 +36,8 @@ def _refuse_absent_tokens(label: str, table: Any, inputs: tuple[Any, ...]) -> No
     ids, rows = inputs[0], table.weight.shape[0]
     if ids.numel() and ids.max() >= rows:
         raise PromptError(
-            f"The prompt has token {ids.max()}, but the token table of {label} was trimmed to {rows} rows. "
-            "Use a file with the whole table."
+            f"Use a file with the whole token table. The prompt has token {ids.max()}, but the token table of {label} "
+            f"was trimmed to {rows} rows."
         )
 
 

@@ -122,8 +122,8 @@ def _by_key_map(candidate: Candidate, label: str) -> EncoderFile:
     """Present an encoder of another layout under Hugging Face's names, which are stock's too."""
     if not candidate.has_forward_pass:
         raise TriptychError(
-            f"{label} is a language model under names that ComfyUI does not know. "
-            "Use the file that the workflow's notes name, or a GGUF of the model."
+            f"Use the file that the workflow's notes name, or a GGUF of the model. {label} is a language model under "
+            "names that ComfyUI does not know."
         )
     checkpoint = candidate.open()
     checkpoint = checkpoint.for_stock or checkpoint
@@ -181,8 +181,8 @@ def open_files(paths: Sequence[Path], kind: str) -> list[EncoderFile]:
     for tower in towers:
         if not any(tower in file.bundles for file in files):
             raise TriptychError(
-                f"{tower.label} is a vision tower (an mmproj file), and none of the chosen files is a GGUF that it "
-                "fits. Choose the model's main GGUF file, and leave this one beside it."
+                f"Choose the model's main GGUF file, and leave this one beside it. {tower.label} is a vision tower (an "
+                "mmproj file), and none of the chosen files is a GGUF that it fits."
             )
     alone = {stocks_model(file.weights) for file in files if file.part is None}
     files = [s for s in files if s.part is None or stocks_model(s.weights) not in alone - {None}]
@@ -217,7 +217,7 @@ def not_an_encoder(file: EncoderFile) -> TriptychError:
     bundle = file.bundles[0]
     if held := candidates(bundle):
         return TriptychError(
-            f"{file.label} holds {held[0]}, which this version of ComfyUI has no model for. "
-            "Choose another file, or update ComfyUI."
+            f"Choose another file, or update ComfyUI. {file.label} holds {held[0]}, which this version of ComfyUI has "
+            "no model for."
         )
     return no_encoder(bundle)

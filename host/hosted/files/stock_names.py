@@ -49,8 +49,8 @@ def renaming(keys: Collection[str], kind: str, label: str) -> dict[str, str]:
     if f"{block}self_attn.sinks" in keys:
         if f"{block}mlp.experts.gate_up_proj.weight" not in keys:
             raise FinalError(
-                f"{label} is GPT-OSS in its maker's form, which ComfyUI cannot read. "
-                "Download gpt_oss_20b_nvfp4.safetensors instead."
+                f"Download gpt_oss_20b_nvfp4.safetensors instead. {label} is GPT-OSS in its maker's form, which "
+                "ComfyUI cannot read."
             )
         wanted = ""
     elif f"{block}linear_attn.A_log" in keys:

@@ -83,6 +83,6 @@ def find(bundle: Bundle, wanted: _Wanted, rows: int) -> dict[str, bytes]:
                 continue
     name = next(iter(wanted.files))
     raise TriptychError(
-        f"{bundle.label} has no vocabulary in or beside it. Download {name} from the model's page, and save it as "
-        f"{next(_places(bundle.path, name))}."
+        f"Download {name} from the model's page, and save it as {next(_places(bundle.path, name))}. {bundle.label} has "
+        "no vocabulary in or beside it."
     )

@@ -127,8 +127,8 @@ def _in_our_words(request: LoadRequest, error: Exception) -> TriptychError:
     else:
         cause, detail = "could not be loaded by ComfyUI as type", quoted(str(error) or type(error).__name__, 200)
     return TriptychError(
-        f"{request.label} {cause} {request.kind}. Check the type, and use the file that the workflow's notes name. "
-        f"In detail: {detail}."
+        f"Check the type, and use the file that the workflow's notes name. {request.label} {cause} {request.kind}: "
+        f"{detail}."
     )
 
 

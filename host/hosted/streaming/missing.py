@@ -27,10 +27,10 @@ class Missing:
         lacking = list(self.read or self.shapes)
         if _TOWER.search(lacking[0]):
             advice = self._for_a_tower or "Disconnect that input, or use the model's complete file."
-            return FinalError(f"{self.label} is for text only: it lacks the part for pictures and sound. {advice}")
+            return FinalError(f"{advice} {self.label} is for text only: it lacks the part for pictures and sound.")
         return FinalError(
-            f"{self.label} is not complete. Check the loader's type and files, or download a complete file. "
-            f"It lacks: {first_few(lacking)}."
+            f"Check the loader's type and files, or download a complete file. {self.label} is not complete, and lacks: "
+            f"{first_few(lacking)}."
         )
 
     def nan(self, key: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:

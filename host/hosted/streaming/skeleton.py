@@ -49,9 +49,9 @@ def _check_all_are_used(request: LoadRequest, origins: Mapping[str, Stored]) -> 
             raise not_an_encoder(file)
     if not used:
         raise TriptychError(
-            f"ComfyUI's model for type {request.kind} has no place for {request.label}. Check the type."
+            f"Check the type. ComfyUI's model for type {request.kind} has no place for {request.label}."
         )
-    return [f"{file.label} is not used with type {request.kind}. Check the type and the files." for file in unused]
+    return [f"Check the type and the files. {file.label} is not used with type {request.kind}." for file in unused]
 
 
 def _why_unstreamable(weights: Mapping[str, Weight], layers: Sequence[str]) -> str | None:
