@@ -12,12 +12,13 @@ import pytest
 import comfy_host
 from support.inside import Inside
 from support.page import opened
+from support.page_server import furnished
 from support.server import serving
 
 INSTALLED = comfy_host.installations()
 RECENT = [path for path in INSTALLED if tuple(map(int, comfy_host.version(path).split(".")[:2])) >= (0, 33)]
 
-_processes, _insides, _servers = ExitStack(), {}, {}
+_processes, _insides, _servers, _pages = ExitStack(), {}, {}, {}
 
 
 def _parameter(path, kind):
@@ -46,6 +47,7 @@ def pytest_runtest_teardown(item, nextitem):
         _processes.close()
         _insides.clear()
         _servers.clear()
+        _pages.clear()
 
 
 @pytest.fixture
@@ -61,31 +63,22 @@ def server(request, shallow, tmp_path_factory, monkeypatch):
     return _servers[path]
 
 
-@pytest.fixture(scope="module")
-def pages():
-    """The browser opens once, on the first test's server."""
-    opened_on = {}
-    with ExitStack() as stack:
-
-        def page_of(server):
-            if server not in opened_on:
-                stack.close()
-                opened_on[server] = stack.enter_context(opened(server))
-            return opened_on[server]
-
-        yield page_of
-
-
 @pytest.fixture
-def page(new_served, server, pages):
-    yield (page := pages(server))
-    assert [error for error in page.script_errors if "triptych" in error] == []
+def page(request, new_served, shallow, tmp_path_factory):
+    """One browser for all tests, on a server of its own. A test starts with the switch off."""
+    if new_served not in _pages:
+        server = _processes.enter_context(furnished(new_served, tmp_path_factory.mktemp("page"), shallow))
+        _pages[new_served] = _processes.enter_context(opened(server))
+    (page := _pages[new_served]).reset()
+    page.style = request.node.callspec.params.get("either_page", "classic")
+    page.setting("Comfy.VueNodes.Enabled", page.style != "classic")
+    yield page
+    errors, page.script_errors[:] = [error for error in page.script_errors if "triptych" in error], []
+    assert errors == []
 
 
 @pytest.fixture(params=["classic", "Nodes 2.0"])
-def either_page(page, request):
-    page.setting("Comfy.VueNodes.Enabled", request.param != "classic")
-    page.style = request.param
+def either_page(page):
     return page
 
 

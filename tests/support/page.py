@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -27,11 +27,18 @@ window.boxOf = (node) => {
   return new DOMRect(corner.x + x * scale, corner.y + y * scale, width * scale, height * scale);
 };
 // A badge belongs to the node on whose title it is seen.
-window.badgeOf = (title) => [...document.querySelectorAll(".triptych-badge")].find((badge) => {
-  if (titled(title)?.graph !== app.canvas.graph || !badge.checkVisibility()) return false;
-  const [own, { left, top }] = [badge.getBoundingClientRect(), boxOf(titled(title))];
+window.badgeOn = (node) => [...document.querySelectorAll(".triptych-badge")].find((badge) => {
+  if (node?.graph !== app.canvas.graph || !badge.checkVisibility()) return false;
+  const [own, { left, top }] = [badge.getBoundingClientRect(), boxOf(node)];
   return own.top < top && own.bottom > top && own.left > left && own.left < left + 20;
 });
+window.badgeOf = (title) => badgeOn(titled(title));
+// By node, its box in the graph's own units, and its widgets.
+window.layout = () => Object.fromEntries(app.graph.nodes.map((node) => {
+  const drawn = LiteGraph.vueNodesMode && document.querySelector(`.lg-node[data-node-id="${node.id}"]`);
+  const size = drawn ? [drawn.offsetWidth, drawn.offsetHeight] : [node.size[0], node.size[1] + 30];
+  return [node.id, { box: [...node.pos, ...size], widgets: node.widgets?.map(({ name }) => name) ?? [] }];
+}));
 """
 # Chromium holds a promise that it is asked to await only weakly. If garbage is collected just after the promise
 # settles, as Vue's updates can cause, the answer is lost. So a promise leaves its outcome on the page instead.
@@ -46,6 +53,14 @@ _START = """([script, argument]) => {
   );
 }"""
 _REMEMBER = "app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState()"
+_HAS_DRAFT = """() => {
+  const nodes = JSON.stringify(app.rootGraph.serialize().nodes.map((node) => node.widgets_values));
+  const drafts = Object.values(localStorage).filter((value) => value.includes(app.rootGraph.id));
+  return drafts.some((draft) => {
+    const stored = JSON.parse(JSON.parse(draft).data ?? "{}").nodes;
+    return JSON.stringify(stored?.map((node) => node.widgets_values)) === nodes;
+  });
+}"""
 _BUILD = """async (nodes) => {
   await app.extensionManager.command.execute("Comfy.NewBlankWorkflow");
   for (const [title, [type, pos, values]] of Object.entries(nodes)) {
@@ -86,6 +101,8 @@ class Page:
     def __init__(self, browser_page, server):
         self.browser, self.server, self.script_errors = browser_page, server, []
         browser_page.on("pageerror", lambda error: self.script_errors.append(error.stack or ""))
+        browser_page.goto(server.url)
+        self._wait_for_a_workflow()
 
     def ask(self, script, argument=None):
         """The value of an expression, or what a function returns for the argument. A promise is waited for."""
@@ -112,6 +129,14 @@ class Page:
         self.ask(_BUILD, nodes)
         self.ask(_REMEMBER)
         self.look_at_origin()
+
+    def load(self, workflow):
+        """Open a saved workflow in a new tab, and return once it is drawn."""
+        script = """async (workflow) => {
+          await app.loadGraphData(workflow, true, true, null, { skipAssetScans: true });
+          for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame);
+        }"""
+        self.ask(script, workflow)
 
     def look_at_origin(self, scale=1):
         view = "(scale) => { Object.assign(app.canvas.ds, {scale, offset: [70, 140]}); app.canvas.draw(true, true) }"
@@ -182,25 +207,48 @@ class Page:
         return self.ask(_CONTRAST)
 
     def reload(self):
+        """Reload the tab, once it has stored its draft."""
+        self.until(_HAS_DRAFT)
         self.browser.reload()
-        self.browser.wait_for_function(_READY)
+        self._wait_for_a_workflow()
+
+    def _wait_for_a_workflow(self):
+        self.until(_READY)
+        self.until("app.extensionManager.workflow.activeWorkflow && !app.extensionManager.spinner")
+
+    def reset(self):
+        """Turn the switches off, close what is open, and leave one workflow's tab."""
+        self.browser.keyboard.press("Escape")
+        self.browser.mouse.move(0, 0)
+        for switch in ("Triptych.ReplaceLoaders", "Triptych.ReplaceGgufLoaders"):
+            self.setting(switch, False)
+        self.close_other_workflows()
+
+    def close_other_workflows(self):
+        self.ask("""async () => {
+          const store = app.extensionManager.workflow;
+          for (const one of store.openWorkflows.filter((one) => !store.isActive(one))) await store.closeWorkflow(one);
+        }""")
+
+    @contextmanager
+    def second_tab(self):
+        with closing(self.browser.context.new_page()) as tab:
+            yield Page(tab, self.server)
 
 
 @contextmanager
-def opened(server):
+def opened(server, **options):
+    """A page in a new browser. The options are those of Playwright's `new_context`."""
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=[*_QUIET, *_LOOPBACK_ONLY, _WITH_GC])
-        page = browser.new_page(viewport={"width": 1500, "height": 900}, reduced_motion="reduce")
-        page.set_default_timeout(60_000)
-        page.add_init_script(_HELPERS)
+        context = browser.new_context(**{"viewport": {"width": 1280, "height": 800}, **options}, reduced_motion="reduce")
+        context.set_default_timeout(int(os.environ.get("PT", 60_000)))
+        context.add_init_script(_HELPERS)
         # A first visit would open the template browser.
-        page.request.post(f"{server.url}/settings", data={**_LESS_DRAWING, "Comfy.TutorialCompleted": True})
-        page.goto(server.url)
-        page.wait_for_function(_READY)
-        page.wait_for_function("!!app.extensionManager.workflow.activeWorkflow")
+        server.ask("/settings", {**_LESS_DRAWING, "Comfy.TutorialCompleted": True})
         try:
-            yield Page(page, server)
+            yield Page(context.new_page(), server)
         finally:
             browser.close()

@@ -93,9 +93,10 @@ class Gate(Node):  # waits until a file of this name is in the input folder
 
 class SimulatedGpu(Node):  # from now on; thin files load at once, so queued prompts get all the time that they need
     RETURN_TYPES, OUTPUT_NODE = (), True
-    def run(self):
+    INPUT_TYPES = classmethod(lambda cls: {{"required": {{}}, "optional": {{"is_on": ("BOOLEAN",)}}}})
+    def run(self, is_on=True):
         import comfy.model_management as management
-        management.text_encoder_device = lambda: torch.device("cpu", 1)
+        management.text_encoder_device = lambda: torch.device("cpu", 1 if is_on else None)
         (host,) = (name for name in sys.modules if name.endswith("triptych.host"))
         importlib.import_module(host + ".prefetch.queued").TIME_FACTOR = 1e6
         return ()
