@@ -5,7 +5,14 @@ from collections.abc import Collection, Iterable
 
 
 class TriptychError(Exception):
-    """A sentence or two: what was found, where, and what to do."""
+    """The base of every error that a user can cause. Its message says what was found, and what to do.
+
+    >>> try:
+    ...     triptych.load("clip_l.safetensors", precision="fp64")
+    ... except triptych.TriptychError as error:
+    ...     print(error)
+    Unknown precision "fp64". Choose one of: auto, ...
+    """
 
 
 class FinalError(TriptychError):
@@ -14,6 +21,14 @@ class FinalError(TriptychError):
 
 class PromptError(FinalError):
     """The fault lies in one prompt, so others can still be encoded."""
+
+
+class SeveralEncoders(TriptychError):
+    """A source holds encoders for several parts, and none was chosen."""
+
+    def __init__(self, text: str, parts: Iterable[str] = ()) -> None:
+        super().__init__(text)
+        self.parts = list(parts)
 
 
 class NotFiniteError(TriptychError):

@@ -2,8 +2,10 @@
 
 import io
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import TextIO
 
@@ -11,14 +13,30 @@ from ..errors import TriptychError
 from ..tokenizers.syntax import MAX_CHARACTERS
 from ..walking import walk
 from .records import read_json, read_parquet
-from .rows import Row, is_media, numbered, with_caption
+from .rows import Row, is_fence, is_media, numbered, with_caption
 from .tables import is_table, read_table
 from .text import as_text, check_encoding, cleaned, lines, unreadable
 
 CAPTION_FILES = (".txt", ".caption")
+_TEXTS = (*CAPTION_FILES, ".md", ".json", ".csv")
 METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _LARGEST_CAPTION_FILE = 4 * MAX_CHARACTERS + 4096  # bytes, enough for the longest prompt in any encoding
+_FENCE_WITHIN = 4096  # characters from the start; a later fence is a bad row
+_ABOUT_THE_SET = re.compile(r"(read[ _-]?me|licen[cs]e|copying|changelog|requirements)([._-][a-z]{2})?", re.IGNORECASE)
 _READERS = {".csv": read_table, ".tsv": read_table, ".jsonl": read_json, ".ndjson": read_json, ".json": read_json}
+
+
+def _refuse_fenced(path: Path, file: TextIO) -> None:
+    """Raise if the captions were copied from a chat with their code block. The text around it would pass for some."""
+    quotation_marks = 0
+    for number, line in enumerate(cleaned(file.read(_FENCE_WITHIN)).split("\n")[:-1], 1):
+        if is_fence(line) and quotation_marks % 2 == 0:  # or it lies in a table's cell
+            raise TriptychError(
+                f"{path.name} has the fence of a Markdown code block, {line.strip()}, in line {number}. "
+                "Remove the fences, and any text that lies outside them."
+            )
+        quotation_marks += line.count('"')
+    file.seek(0)
 
 
 def _read_lines(path: Path, file: TextIO, column: str | None) -> Iterator[Row]:
@@ -76,6 +94,7 @@ class Captions:
                     yield from read_parquet(path, file, self.column)
                 else:
                     with as_text(file, self.encoding) as text:
+                        _refuse_fenced(path, text)
                         yield from reader(path, text, self.column)
             if _version(path) != version:
                 raise TriptychError(f"{path.name} was saved while it was being read. Run the command again.")
@@ -87,20 +106,23 @@ class Captions:
     def _is_caption(self, name: str) -> bool:
         return name.lower().endswith(f".{self.extension.lower().lstrip('.')}" if self.extension else CAPTION_FILES)
 
-    def _uses_metadata(self) -> bool:
-        """Caption files beside their images come first, unless a column was named."""
-        metadata = False
-        for _, files in _visible(self.path, []):
-            metadata = metadata or any(name.lower() in METADATA_FILES for name in files)
+    def _survey(self) -> tuple[bool, set[Path]]:
+        """Return whether there is a metadata file, and the folders in or below which captions lie beside images."""
+        has_metadata, with_images = False, set()
+        for place, files in _visible(self.path, []):
+            has_metadata = has_metadata or any(name.lower() in METADATA_FILES for name in files)
             images = {_stem(name) for name in files if is_media(name)}
-            if not self.column and any(self._is_caption(name) and _stem(name) in images for name in files):
-                return False
-        if self.column and not metadata:
-            raise TriptychError(f"{self.path} is a folder of captions, which has no columns. Leave out --column.")
-        return metadata and not self.extension
+            if any(self._is_caption(name) and _stem(name) in images for name in files):
+                with_images |= {place, *place.parents}
+        return has_metadata, with_images
 
     def _folder(self) -> Iterator[Row]:
-        read = self._metadata if self._uses_metadata() else self._caption_files
+        """Caption files beside their images come before metadata, unless a column was named."""
+        has_metadata, with_images = self._survey()
+        if self.column and not has_metadata:
+            raise TriptychError(f"{self.path} is a folder of captions, which has no columns. Leave out --column.")
+        uses_metadata = has_metadata and not self.extension and (self.column or not with_images)
+        read = self._metadata if uses_metadata else partial(self._caption_files, with_images)
         closed: list[OSError] = []
         for place, files in _visible(self.path, closed):
             prefix = "" if place == self.path else place.relative_to(self.path).as_posix() + "/"
@@ -124,13 +146,22 @@ class Captions:
         for name in filter(self._is_caption, files):
             yield Row(prefix + name, prefix + name, skipped="The captions are read from the folder's metadata file.")
 
-    def _caption_files(self, place: Path, prefix: str, files: list[str]) -> Iterator[Row]:
+    def _caption_files(self, with_images: set[Path], place: Path, prefix: str, files: list[str]) -> Iterator[Row]:
         images = {_stem(name): prefix + name for name in files if is_media(name)}
         # Where an image has several caption files, its .txt gets the plain name.
         captions = sorted(filter(self._is_caption, files), key=lambda name: not name.lower().endswith(".txt"))
+        # An image may be of a kind that we do not know, and a.png's caption may be a.png.txt.
+        others = [name for name in files if not name.lower().endswith(_TEXTS) and not self._is_caption(name)]
+        described = {*others, *map(_stem, others)}
         stems = set()
         for name in captions:
             stem = _stem(name)
+            if stem not in images and _ABOUT_THE_SET.fullmatch(stem):
+                yield Row(name, prefix + name, skipped="It is left out, since its name shows that it is no caption.")
+                continue
+            if stem not in described and place in with_images:
+                yield Row(name, prefix + name, skipped="It is left out, since no image has its name.")
+                continue
             row = Row(prefix + (name if stem in stems else stem), prefix + name, image=images.get(stem), own_file=True)
             stems.add(stem)
             yield self._caption_file(row, place / name)

@@ -6,6 +6,7 @@ from typing import Any
 from ..encoders.encoder import Encoder, load
 from ..encoders.lora import NoLayers
 from ..errors import TriptychError
+from ..weights.hub import repository_of
 
 
 def _index_of(part: str | None, encoders: list[Encoder], what: str, example: str) -> int:
@@ -32,19 +33,21 @@ def _add_lora(encoders: list[Encoder], part: str | None, file: str, strength: fl
 
 @dataclass(frozen=True)
 class Changes:
-    """Each entry starts with the part that it is for. They are applied in the order of these fields."""
+    """Each change starts with the part that it is for. They are applied in the order of these fields."""
 
     blends: list[tuple[str | None, str, float]] = field(default_factory=list)  # with a source and its share
     loras: list[tuple[str | None, str, float]] = field(default_factory=list)  # with a file and its strength
     layers: list[tuple[str | None, int]] = field(default_factory=list)
     sliders: list[tuple[str | None, dict[str, Any]]] = field(default_factory=list)  # with the arguments of steer
+    revisions: dict[str, str] = field(default_factory=dict)  # by repository, for blends from the hub
 
     def applied_to(self, *loaded: Encoder) -> list[Encoder]:
         encoders = list(loaded)
         for part, source, amount in self.blends:
             own_part = part and part.partition(":")[0]  # clip_l:2 is the second CLIP-L of the other file
             encoder = encoders[index := _index_of(own_part, encoders, "blend", "clip_l=FILE@0.5")]
-            other = load(source, part or encoder.architecture.part, precision=encoder.precision)
+            revision = self.revisions.get(repository_of(source) or "")
+            other = load(source, part or encoder.architecture.part, precision=encoder.precision, revision=revision)
             encoders[index] = encoder.blend(other, amount)
         for lora in self.loras:
             _add_lora(encoders, *lora)

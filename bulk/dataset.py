@@ -22,10 +22,14 @@ _AGAIN = "Run the same triptych encode command again."
 
 
 class EncodedSet(Dataset[dict[str, Any]]):
-    """The manifest's good rows. Each has `cond` [rows, width], `pooled` and the extras where the target has them,
-    `prompt`, and `file_name`: its image's, or empty.
+    """A caption set that `triptych encode --prompts` wrote into `folder`, as a torch Dataset.
 
-    A DataLoader can batch a set whose rows have one length, as `pad_to` gives. For any other, pass it `collate`.
+    Each row is a dict with `cond` [rows, width], `pooled` and the extras where the target has them, `prompt`, and
+    `file_name`, which names the caption's image or is empty. A row's file is checked as it is read.
+
+    >>> rows = triptych.EncodedSet("encoded")
+    >>> rows[0]["prompt"], rows[0]["cond"].shape
+    ('a red fox', torch.Size([77, 768]))
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -60,6 +64,9 @@ class EncodedSet(Dataset[dict[str, Any]]):
         except (ValueError, TypeError) as error:
             raise TriptychError(f"{self.folder / MANIFEST} is damaged. {_AGAIN}") from error
 
+    def __repr__(self) -> str:
+        return f"<EncodedSet for {self.settings['target']} in {self.folder}: {len(self)} rows>"
+
     def __len__(self) -> int:
         return len(self._starts)
 
@@ -80,7 +87,15 @@ class EncodedSet(Dataset[dict[str, Any]]):
 
     @staticmethod
     def collate(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        """A batch in which shorter rows are filled with zeros. Its `attention_mask` tells those apart."""
+        """Join rows into a batch, with zeros after the shorter ones and an `attention_mask` that hides those zeros.
+
+        A DataLoader needs it unless all rows have one length, as `--pad-to` gives.
+
+        >>> from torch.utils.data import DataLoader
+        >>> rows = triptych.EncodedSet("encoded")
+        >>> next(iter(DataLoader(rows, batch_size=2, collate_fn=rows.collate)))["attention_mask"].shape
+        torch.Size([2, 77])
+        """
         ones = (torch.ones(len(row["cond"]), dtype=torch.int64) for row in rows)
         rows = [{"attention_mask": mask, **row} for mask, row in zip(ones, rows, strict=True)]
         columns = {name: [row[name] for row in rows] for name in rows[0]}

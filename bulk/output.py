@@ -28,6 +28,7 @@ _LOCK = ".triptych-lock"
 _SPARE = ".triptych-spare"
 _ABANDONED_AFTER = 24 * 3600  # seconds
 _STOPS_EVERY_ROW = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
+_LINE_SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # str.splitlines cuts at these too
 
 
 class RowError(TriptychError):
@@ -164,15 +165,20 @@ class Output:
             file.writelines(pieces)
 
     def write_settings(self, settings: dict[str, Any]) -> None:
-        text = json.dumps({"format": FORMAT, **settings}, indent=1)
-        self.replace_file(self.manifest.with_name(SETTINGS), [f"{text}\n".encode()])
+        self.replace_file(self.manifest.with_name(SETTINGS), [_readable_json({"format": FORMAT, **settings}, indent=1)])
 
     def write_manifest(self, entries: Iterable[dict[str, Any]]) -> None:
-        self.replace_file(self.manifest, (f"{json.dumps(entry)}\n".encode() for entry in entries))
+        self.replace_file(self.manifest, map(_readable_json, entries))
 
     def withdraw_manifest(self) -> None:
         with self._for_one_row(self.manifest):
             self.manifest.unlink(missing_ok=True)
+
+
+def _readable_json(value: object, indent: int | None = None) -> bytes:
+    """Return JSON in UTF-8, with letters as they are. Only broken characters and line separators are escaped."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent).translate(_LINE_SEPARATORS)
+    return f"{text}\n".encode("utf-8", "backslashreplace")
 
 
 def _age(path: Path) -> float:

@@ -11,9 +11,10 @@ from typing import Any
 
 from ..conditioning.pipeline import Pipeline, combine
 from ..conditioning.prompts import Controls
+from ..configs.recipes import RECIPES
 from ..encoders.edits import content_digest
 from ..encoders.encoder import Encoder, encoder_of, load
-from ..errors import PromptError, TriptychError
+from ..errors import PromptError, SeveralEncoders, TriptychError
 from ..tokenizers.embeddings import KEYWORD
 from .changes import Changes
 from .formats import Native, SetFormat
@@ -57,8 +58,30 @@ class Plan:
     def on_cpu(self) -> "Plan":
         return replace(self, encoders=[{**arguments, "device": "cpu"} for arguments in self.encoders], devices={})
 
+    def _opened(self) -> list[Encoder]:
+        """A source with several encoders, such as a checkpoint, gives those that the target needs and still lacks."""
+        encoders, with_several = [], []
+        for arguments in self.encoders:
+            try:
+                encoders.append(load(**arguments))
+            except SeveralEncoders as error:
+                if self.target not in RECIPES:
+                    raise
+                with_several.append((arguments, error))
+        taken = [encoder.architecture.part for encoder in encoders]
+        for arguments, several in with_several:
+            slots = RECIPES[self.target].slots
+            parts = [slot.part for slot in slots if slot.part in several.parts and slot.part not in taken]
+            if not parts:
+                raise TriptychError(
+                    f"{arguments['source']} holds {', '.join(several.parts)}, and {self.target} has no free place for "
+                    "any of them. Leave out that --encoder, or choose another --target."
+                )
+            encoders += [load(**{**arguments, "part": part}) for part in parts]
+        return encoders
+
     def _loaded(self) -> list[Encoder]:
-        encoders = [load(**arguments) for arguments in self.encoders]
+        encoders = self._opened()
         parts = [encoder.architecture.part for encoder in encoders]
         if absent := [part for part in (*self.devices, *self.precisions) if part not in parts]:
             raise TriptychError(f"A device or precision is given for {absent[0]}, which is not loaded. Leave it out.")

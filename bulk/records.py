@@ -9,7 +9,17 @@ from typing import Any, BinaryIO, TextIO
 import ijson
 
 from ..errors import TriptychError, quoted
-from .rows import Row, caption_columns, image_column, is_media, numbered, unclear_column, with_caption
+from .rows import (
+    FENCE_ERROR,
+    Row,
+    caption_columns,
+    image_column,
+    is_fence,
+    is_media,
+    numbered,
+    unclear_column,
+    with_caption,
+)
 from .text import LONGEST_LINE, cleaned, lines
 
 _BLOCK = 1 << 16  # characters
@@ -56,7 +66,8 @@ def _read_json_lines(path: Path, file: TextIO, column: str | None) -> Iterator[R
                 try:
                     record = json.loads(line)
                 except (ValueError, RecursionError):
-                    row = replace(row, error="It is not valid JSON. JSON Lines has one object to a line.")
+                    invalid = "It is not valid JSON. JSON Lines has one object to a line."
+                    row = replace(row, error=FENCE_ERROR if is_fence(line) else invalid)
                 yield row, record
 
     return _rows(path, records(), column)

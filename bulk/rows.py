@@ -15,6 +15,8 @@ MEDIA = (
     *(".mp4", ".webm", ".avi", ".mkv", ".mov", ".flv", ".wmv", ".m4v", ".mpg", ".mpeg"),
 )
 EMPTY = "The caption is empty."
+FENCE_ERROR = "It is the fence of a Markdown code block. Remove it, and any text that lies outside the fences."
+_FENCE = re.compile(r"\s*(?:`{3,}|~{3,})[ \t]*[\w+-]*\s*")
 _UNDECODED = re.compile("[\ufffd\0]")
 
 
@@ -35,6 +37,11 @@ def numbered(number: int, unit: str = "line") -> Row:
     return Row(f"{number:08}", f"{unit} {number}")
 
 
+def is_fence(line: str) -> bool:
+    """Return whether the line opens or closes a Markdown code block, in which chat programs put their answers."""
+    return _FENCE.fullmatch(line) is not None
+
+
 def with_caption(row: Row, caption: object) -> Row:
     if caption is None:
         return replace(row, skipped=EMPTY)
@@ -43,6 +50,10 @@ def with_caption(row: Row, caption: object) -> Row:
     if _UNDECODED.search(caption):
         return replace(row, error="It has bytes that are not text in the file's encoding. Type it again.")
     text = caption.strip()
+    if is_fence(text):
+        return replace(row, error=FENCE_ERROR)
+    if is_fence(text.partition("\n")[0]):
+        row = replace(row, notice="The caption starts with the fence of a Markdown code block, which is read as text.")
     return replace(row, text=text, skipped=None if text else EMPTY)
 
 

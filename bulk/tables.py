@@ -10,12 +10,23 @@ from pathlib import Path
 from typing import TextIO
 
 from ..errors import TriptychError, quoted
-from .rows import Row, caption_columns, image_column, is_media, numbered, unclear_column, with_caption
+from .rows import (
+    FENCE_ERROR,
+    Row,
+    caption_columns,
+    image_column,
+    is_fence,
+    is_media,
+    numbered,
+    unclear_column,
+    with_caption,
+)
 from .text import LONGEST_LINE, lines
 
 _HEADER_WITHIN = 30  # lines
 _DELIMITERS = ",;\t|"
 _INDEX_COLUMNS = ("id", "index", "n", "no", "name")
+_MARKDOWN_RULE = re.compile(r"[|:\s]*-[-|:\s]*")
 _NO_DELIMITER = "\x1f"  # with one column a comma is part of the caption, whether or not its writer quoted it
 
 
@@ -203,6 +214,10 @@ def read_table(path: Path, file: TextIO, column: str | None) -> Iterator[Row]:
         elif not "".join(cells).strip():
             if len(names) == 1:
                 yield with_caption(row, "")
+        elif is_fence(record.text):
+            yield replace(row, error=FENCE_ERROR)
+        elif header.delimiter == "|" and _MARKDOWN_RULE.fullmatch(record.text):
+            yield replace(row, skipped="It is the line under a Markdown table's header.")
         elif cells == names:
             yield replace(row, skipped="It repeats the header.")
         elif _misaligned(record, cells, header, index, always_longer):

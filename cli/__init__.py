@@ -2,10 +2,12 @@
 
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
-from ..errors import TriptychError
+from .. import __version__
+from ..errors import SeveralEncoders, TriptychError
 from ..notices import log
 from . import compare, doctor, encode, files
 
@@ -21,6 +23,19 @@ for command in (encode.encode, files.inspect, compare.compare, files.convert, fi
 app.add_typer(files.cache, name="cache")
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"triptych {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """The options that come before a command."""
+
+
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         typer.echo(record.getMessage().replace("Triptych:", "Notice:", 1), err=True)
@@ -34,5 +49,8 @@ def main() -> None:
     try:
         app(prog_name="triptych", windows_expand_args=False)  # or a prompt's $, %, ~ and * would be expanded there
     except TriptychError as error:
-        typer.echo(f"Error: {error}", err=True)
+        advice = (
+            f" Write {error.parts[0]}=SOURCE, or give encode a --target." if isinstance(error, SeveralEncoders) else ""
+        )
+        typer.echo(f"Error: {error}{advice}", err=True)
         sys.exit(1)

@@ -1,12 +1,13 @@
 """The options that change an encoder, which several commands have."""
 
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from ..errors import TriptychError, finite, quoted
-from .shared import anchored, split_part
+from .shared import anchored, revisions_of, split_part
 
 if TYPE_CHECKING:
     from ..bulk.changes import Changes
@@ -48,8 +49,19 @@ def _slider(value: str, keep_norm: bool) -> tuple[str | None, dict[str, Any]]:
     return part, {"source": anchored(source), "keep_norm": keep_norm, **how}
 
 
-def parsed(blend: Values, lora: Values, layer: Values, slider: Values = None, keep_norm: bool = True) -> "Changes":
+def parsed(
+    sources: Iterable[str | None],
+    revision: Values,
+    blend: Values,
+    lora: Values,
+    layer: Values,
+    slider: Values = None,
+    keep_norm: bool = True,
+) -> "Changes":
+    """Return the changes to the encoders of these sources, with the revisions of all their hub ids."""
     from ..bulk.changes import Changes
 
     sliders = [_slider(value, keep_norm) for value in slider or ()]
-    return Changes([*map(_blend, blend or ())], [*map(_lora, lora or ())], [*map(_layer, layer or ())], sliders)
+    blends = [*map(_blend, blend or ())]
+    revisions = revisions_of(revision, sources, [source for _, source, _ in blends])
+    return Changes(blends, [*map(_lora, lora or ())], [*map(_layer, layer or ())], sliders, revisions)

@@ -8,19 +8,37 @@ from typing import Annotated
 import typer
 
 from ..atomic import refuse_existing
-from ..errors import TriptychError
+from ..errors import TriptychError, first_few
+from ..notices import notify
 from . import changes
-from .shared import SOURCE_HELP, Device, Overwrite, Part, Tokenizer, load_arguments, progress_bar, split_part
+from .shared import (
+    SOURCE_HELP,
+    Device,
+    Overwrite,
+    Part,
+    Revision,
+    Tokenizer,
+    load_arguments,
+    progress_bar,
+    revisions_of,
+    split_part,
+)
 
 
 def _captions(source: Path, column: str | None) -> Iterator[str]:
     from ..bulk.captions import Captions
+    from ..bulk.rows import EMPTY
 
+    left_out = []
     for row in Captions(source, column):
         if row.error:
             raise TriptychError(f"{source.name}, {row.where}: {row.error}")
         if row.text.strip() and not row.skipped:
             yield row.text
+        elif row.skipped not in (None, EMPTY):
+            left_out.append(row.where)
+    if left_out:
+        notify(f"In {source.name}, these give no prompt and are left out: {first_few(left_out)}.")
 
 
 def compare(
@@ -41,6 +59,8 @@ def compare(
     lora: changes.Lora = None,
     encoder_layer: changes.EncoderLayer = None,
     precision: Annotated[str, typer.Option(help="The other's: auto, fp32 or bf16.")] = "auto",
+    revision: Revision = None,
+    other_revision: Annotated[str | None, typer.Option(help="The other's, to compare two revisions.")] = None,
 ) -> None:
     """Measure how far one encoder's output is from another's. A blend, LoRA or layer goes to the other."""
     from ..encoders.compare import measuring
@@ -54,9 +74,11 @@ def compare(
         plot_format(plot)
         refuse_existing(plot, overwrite)
     part = part or split_part(reference)[0] or split_part(other)[0]
-    first = load(**load_arguments(reference, part, subfolder=subfolder, tokenizer=tokenizer, device=device))
-    second = load(**load_arguments(other, part, tokenizer=tokenizer, device=device, precision=precision))
-    (second,) = changes.parsed(blend, lora, encoder_layer).applied_to(second)
+    asked = changes.parsed([reference, other], revision, blend, lora, encoder_layer)
+    of_other = asked.revisions if other_revision is None else revisions_of([other_revision], [other])
+    common = {"part": part, "tokenizer": tokenizer, "device": device}
+    first = load(**load_arguments(reference, asked.revisions, subfolder=subfolder, **common))
+    (second,) = asked.applied_to(load(**load_arguments(other, of_other, precision=precision, **common)))
     texts = prompt if prompts is None else chain(prompt or (), _captions(prompts, column))
     with progress_bar("Comparing") as progress:
         comparison = measuring.compare(first, second, texts or None, Runtime(tick=progress))

@@ -1,7 +1,6 @@
 """`triptych encode`, for one prompt or a caption set."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,19 +16,16 @@ from .shared import (
     Device,
     Part,
     Precision,
+    Revision,
     Subfolder,
     Tokenizer,
     anchored,
     load_arguments,
-    progress_bar,
     split_part,
 )
 
 if TYPE_CHECKING:
-    from ..bulk.captions import Captions
     from ..bulk.plan import Plan
-
-_NAMED_AT_MOST = 20  # empty and skipped captions; the rest are only counted
 
 
 def _by_part(option: str, values: list[str] | None) -> dict[str, Any]:
@@ -59,36 +55,6 @@ def _one(plan: "Plan", prompt: str, output: Path | None, show_tokens: bool) -> N
         typer.echo(f"Wrote {output}")
 
 
-def _many(plan: "Plan", captions: "Captions", folder: Path, ray: str | None, workers: int | None, anew: bool) -> None:
-    from ..bulk import job
-    from ..bulk.output import Output
-    from ..bulk.ray_runner import RAY_WINDOW, on_ray
-    from ..bulk.rows import Row
-    from ..notices import gathering
-
-    here, output = plan.on_cpu() if ray else plan, Output(folder, plan.format)
-    with (
-        on_ray(ray, plan, here, workers) if ray else nullcontext(plan.encode) as encode,
-        progress_bar("Encoding") as progress,
-        gathering(),  # so that each notice is given once
-    ):
-
-        def report(tally: job.Tally, row: Row | None) -> None:
-            if row is None:
-                progress(tally.encoded + tally.kept + tally.bad, tally.total)
-            elif row.error:
-                typer.echo(f"Error: {captions.path.name}, {row.where}: {row.error}", err=True)
-            elif tally.empty + tally.skipped <= _NAMED_AT_MOST:
-                typer.echo(f"Notice: {captions.path.name}, {row.where}: {row.skipped}", err=True)
-
-        tally = job.run(here, captions, output, encode, report, anew, RAY_WINDOW if ray else None)
-    typer.echo(
-        f"{tally.encoded} encoded, {tally.kept} already done, {tally.bad} bad, {tally.noticed} with notices, "
-        f"{tally.empty} empty, {tally.skipped} skipped. See {output.manifest}"
-    )
-    raise typer.Exit(1 if tally.bad else 0)
-
-
 def _refuse(given: Mapping[str, object], reason: str) -> None:
     if used := [option for option, value in given.items() if value]:
         raise TriptychError(f"{', '.join(used)}: {reason}")
@@ -105,7 +71,9 @@ def _trainer_rows(format: str, target: str, pad_to: int | None, max_token_length
 
 def encode(
     prompt: Annotated[str | None, typer.Argument(help="The prompt, unless --prompts is given.")] = None,
-    encoder: Annotated[list[str] | None, Option(help=f"{SOURCE_HELP} Repeatable.")] = None,
+    encoder: Annotated[
+        list[str] | None, Option(help=f"{SOURCE_HELP} Otherwise it gives all that --target needs. Repeatable.")
+    ] = None,
     target: Annotated[str | None, Option(help=f"{', '.join(TARGETS)}. For one encoder the default is raw.")] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", help="A safetensors file; with --prompts, a folder.")
@@ -151,6 +119,7 @@ def encode(
     encoder_layer: changes.EncoderLayer = None,
     encoder_device: Annotated[list[str] | None, Option(help="One encoder's, as in t5=cpu. Repeatable.")] = None,
     encoder_precision: Annotated[list[str] | None, Option(help="One encoder's, as in t5=bf16. Repeatable.")] = None,
+    revision: Revision = None,
 ) -> None:
     """Encode a prompt, or a whole caption set."""
     if (prompt is None) == (prompts is None):
@@ -174,6 +143,7 @@ def encode(
     from ..bulk.plan import Plan
     from ..conditioning.prompts import Controls
     from ..conditioning.slots import check_convention, resolve_template
+    from .caption_sets import encode_set
 
     target = target or "raw"
     file_format = choose_format(format, target, dtype)
@@ -200,8 +170,10 @@ def encode(
         _refuse({"--apply-lg-attn-mask": apply_lg_attn_mask}, "that is for --format sd-scripts, with sd3.")
     masks = {"t5": apply_t5_attn_mask, "clip_l": apply_lg_attn_mask, "clip_g": apply_lg_attn_mask}
 
-    syntax = syntax or ("plain" if prompts or convention != "comfy" else "comfy")
-    controls = Controls(syntax, weighting, _by_part("--text", text), _by_part("--strength", strength), max_length)
+    usual_syntax = "plain" if prompts or convention != "comfy" else "comfy"
+    controls = Controls(
+        syntax or usual_syntax, weighting, _by_part("--text", text), _by_part("--strength", strength), max_length
+    )
     common = {"subfolder": subfolder, "tokenizer": anchored(tokenizer), "device": device, "precision": precision}
     options = {
         "template": template and resolve_template(template),
@@ -212,19 +184,21 @@ def encode(
         "pad_to": _trainer_rows(format, target, pad_to, max_token_length),
         "clip_skip": clip_skip,
     }
+    asked = changes.parsed(encoder or [""], revision, blend, lora, encoder_layer, slider, keep_norm)
     plan = Plan(
         target,
-        [load_arguments(source, part, **common) for source in encoder or [""]],
+        [load_arguments(source, asked.revisions, part, **common) for source in encoder or [""]],
         options,
         controls,
-        changes.parsed(blend, lora, encoder_layer, slider, keep_norm),
+        asked,
         devices=_by_part("--encoder-device", encoder_device),
         precisions=_by_part("--encoder-precision", encoder_precision),
         masked=tuple(name for name, masked in masks.items() if masked),
         format=file_format,
     )
     if prompts is not None and output is not None:
-        _many(plan, Captions(prompts, column, encoding, caption_extension), output, ray, workers, overwrite)
+        captions = Captions(prompts, column, encoding, caption_extension)
+        encode_set(plan, captions, output, ray, workers, overwrite, names_syntax=syntax is not None)
     else:
         _one(plan, prompt or "", output, tokens)
 

@@ -8,7 +8,18 @@ import typer
 from ..engine import disk_cache as caching
 from ..errors import readable_size
 from . import changes
-from .shared import SOURCE_HELP, Device, Overwrite, Part, Subfolder, Tokenizer, load_arguments, progress_bar
+from .shared import (
+    SOURCE_HELP,
+    Device,
+    Overwrite,
+    Part,
+    Revision,
+    Subfolder,
+    Tokenizer,
+    load_arguments,
+    progress_bar,
+    revisions_of,
+)
 
 _DTYPE_HELP = (
     "auto (lossless; q8_0 for GGUF), fp32, bf16 or fp16. For safetensors also fp8_scaled; "
@@ -18,13 +29,15 @@ cache = typer.Typer(help="The cache of encoded prompts.", no_args_is_help=True)
 
 
 def inspect(
-    source: Annotated[str, typer.Argument(help="A file, folder or hub id.")], subfolder: Subfolder = None
+    source: Annotated[str, typer.Argument(help="A file, folder or hub id.")],
+    subfolder: Subfolder = None,
+    revision: Revision = None,
 ) -> None:
     """Say what a file is, which targets it fits, and which tensors are missing or unused."""
     from ..encoders.encoder import locate
     from ..encoders.loading.summary import summarise
 
-    text, usable = summarise(locate(source, subfolder))
+    text, usable = summarise(locate(**load_arguments(source, revisions_of(revision, [source]), subfolder=subfolder)))
     typer.echo(text)
     raise typer.Exit(0 if usable else 1)
 
@@ -43,6 +56,7 @@ def convert(
     blend: changes.Blend = None,
     lora: changes.Lora = None,
     encoder_layer: changes.EncoderLayer = None,
+    revision: Revision = None,
 ) -> None:
     """Save an encoder in another format or precision, or with a blend, a LoRA or a layer."""
     from ..encoders.compare.measuring import conversion_cost
@@ -51,8 +65,9 @@ def convert(
     from ..engine.runtime import Runtime
 
     size = None if shard_size is None else parse_size(shard_size)
-    encoder = load(**load_arguments(source, part, subfolder=subfolder, tokenizer=tokenizer, device=device))
-    (encoder,) = changes.parsed(blend, lora, encoder_layer).applied_to(encoder)
+    asked = changes.parsed([source], revision, blend, lora, encoder_layer)
+    arguments = load_arguments(source, asked.revisions, part, subfolder=subfolder, tokenizer=tokenizer, device=device)
+    (encoder,) = asked.applied_to(load(**arguments))
     with progress_bar("Converting") as progress:
         paths = encoder.save(destination, dtype, size, overwrite, progress)
     for path in paths:
@@ -75,13 +90,15 @@ def slider(
     blend: changes.Blend = None,
     lora: changes.Lora = None,
     encoder_layer: changes.EncoderLayer = None,
+    revision: Revision = None,
 ) -> None:
     """Make a slider (a control vector) from contrasting prompts."""
     from ..encoders.encoder import load
     from ..sliders.making import make_slider
 
-    loaded = load(**load_arguments(encoder, subfolder=subfolder, tokenizer=tokenizer, device=device))
-    (loaded,) = changes.parsed(blend, lora, encoder_layer).applied_to(loaded)
+    asked = changes.parsed([encoder], revision, blend, lora, encoder_layer)
+    arguments = load_arguments(encoder, asked.revisions, subfolder=subfolder, tokenizer=tokenizer, device=device)
+    (loaded,) = asked.applied_to(load(**arguments))
     typer.echo(f"Wrote {make_slider(loaded, toward, away, output, overwrite)}")
 
 

@@ -1,13 +1,14 @@
 """Options and displays that several commands have."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
 
 from ..configs.recipes import PART_CHOICES
+from ..errors import TriptychError, quoted
 
 DEFAULT_ENCODER = "google/flan-t5-small"
 SOURCE_HELP = "A file, folder or hub id. For one encoder of several, put its part first: clip_l=SOURCE."
@@ -17,6 +18,10 @@ Subfolder = Annotated[str | None, typer.Option(help="A folder inside the source,
 Tokenizer = Annotated[str | None, typer.Option(help="The T5's or LLM's vocabulary: a file, folder or hub id.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, or a torch device such as cuda:1.")]
 Precision = Annotated[str, typer.Option(help="auto, fp32 or bf16.")]
+Revision = Annotated[
+    list[str] | None,
+    typer.Option(help="The branch, tag or commit of the hub ids. For one repository: OWNER/NAME=REVISION. Repeatable."),
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing file.")]
 
 
@@ -30,11 +35,41 @@ def anchored(source: str | None) -> str | None:
     return os.path.abspath(source) if source and os.path.exists(source) else source
 
 
-def load_arguments(source: str | None, part: str | None = None, **more: Any) -> dict[str, Any]:
+def _repository(source: str | None) -> str:
+    """Return the repository of a source as the command line gives it, or an empty text if it is no hub id."""
+    from ..weights.hub import repository_of
+
+    return repository_of(split_part(source or DEFAULT_ENCODER)[1]) or ""
+
+
+def revisions_of(
+    values: list[str] | None, sources: Iterable[str | None], blended: Iterable[str] = ()
+) -> dict[str, str]:
+    """Return the revision of each repository. One that names no repository is for those of all the `sources`."""
+    own = set(map(_repository, sources)) - {""}
+    known = {*own, *map(_repository, blended)}
+    for_all: dict[str, str] = {}
+    for_one: dict[str, str] = {}
+    for value in values or ():
+        repository, _, revision = value.rpartition("=")
+        if repository and repository in known:
+            for_one[repository] = revision
+        elif repository or not own:
+            raise TriptychError(f"--revision {quoted(value)} is for a hub id that no encoder here has. Leave it out.")
+        elif for_all:
+            raise TriptychError("Several revisions each need their repository, as in --revision OWNER/NAME=REVISION.")
+        else:
+            for_all = dict.fromkeys(own, revision)
+    return for_all | for_one
+
+
+def load_arguments(
+    source: str | None, revisions: Mapping[str, str], part: str | None = None, **more: Any
+) -> dict[str, Any]:
     if not source:
         typer.echo(f"No --encoder was given, so {DEFAULT_ENCODER} is used.", err=True)
-    named, source = split_part(source or DEFAULT_ENCODER)
-    return {"source": anchored(source), "part": named or part, **more}
+    named, path = split_part(source or DEFAULT_ENCODER)
+    return {"source": anchored(path), "part": named or part, "revision": revisions.get(_repository(source)), **more}
 
 
 @contextmanager

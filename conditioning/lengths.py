@@ -115,7 +115,7 @@ class LimitedReader(Reader):
         if template:
             before, after = map(self.vocabulary.encode, split_template(template))
             first += shared_start(ids[first:], before)
-            if not slot.transformers_rules:  # which cut the template's end too
+            if slot.keeps_template_end or not slot.transformers_rules:
                 stop -= shared_start(ids[:stop][::-1], after[::-1])
         if stop - lost <= first:
             raise TriptychError(f"{slot.limit} rows leave {self.name} no room for a prompt. Give a larger pad_to.")

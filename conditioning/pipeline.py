@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import tee
 from typing import Any
 
 import torch.nn.functional as F
@@ -22,7 +23,7 @@ from .assembly import assemble, zero_output
 from .bound import BoundEncoder, Pairs
 from .for_diffusers import diffusers_arguments
 from .lengths import even_out
-from .prompts import NOTHING_IS_ON, Controls, Tokens, as_tokens, read_prompt
+from .prompts import NOTHING_IS_ON, READ_AS_PLAIN, Controls, Tokens, as_tokens, read_prompt, same_tokens
 from .result import Conditioning
 from .slots import clip_skip_layers, fill_slots, resolve_template
 from .weighting import EncoderOutput, encode_prompts
@@ -30,6 +31,13 @@ from .weighting import EncoderOutput, encode_prompts
 STAND_INS = ("stock", "zeros", "empty")
 BATCH_ROWS = 1536  # for the widest encoder; enough to hide the cost of fetching the weights
 TokenDict = Mapping[str, Sequence[Pairs]]
+
+
+class _Default(str):
+    """An argument's default, as opposed to the same text from the caller."""
+
+
+_PLAIN_BY_DEFAULT = _Default("plain")
 
 
 @dataclass(frozen=True)
@@ -80,8 +88,17 @@ def _advising_clip_skip(bound: BoundEncoder) -> Iterator[None]:
         raise TriptychError(clip_skip_advice(label, int(found[1]), depth)) from error
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Pipeline:
+    """Encoders that were combined for one diffusion model, as `combine` returns them. Threads may share one.
+
+    >>> sd3 = triptych.combine("sd3", clip_l, clip_g, t5)
+    >>> sd3
+    <Pipeline for sd3: CLIP-L, CLIP-G, T5-XXL>
+    >>> sd3.encode("a red fox").cond.shape
+    torch.Size([1, 154, 4096])
+    """
+
     recipe: Recipe
     encoders: dict[str, BoundEncoder]
     stand_in: str = "stock"
@@ -90,14 +107,31 @@ class Pipeline:
     convention: str = "comfy"
     layers: Mapping[str, int] = field(default_factory=dict)  # clip skip, by the slot's key
 
+    def __repr__(self) -> str:
+        names = ", ".join(bound.encoder.name for bound in self.encoders.values()) or "no encoder"
+        convention = "" if self.convention == "comfy" else f" in {self.convention}"
+        return f"<Pipeline for {self.recipe.name}{convention}: {names}>"
+
     def read(
         self, text: str, controls: Controls, options: Mapping[str, Any] | None = None, template: str | None = None
     ) -> dict[str, Reading]:
+        """Return how each encoder reads the prompt."""
         controls = replace(controls, max_length=controls.max_length or self.max_length)
         return read_prompt(self.recipe, self.encoders, text, controls, self.embeddings, options or {}, template)
 
     def tokenize(self, text: str, controls: Controls) -> Tokens:
+        """Return the prompt's tokens and weights, in the shape of ComfyUI's token dict."""
         return as_tokens(self.read(text, controls), controls)
+
+    def ignores_syntax(self, text: str, controls: Controls) -> bool:
+        """Return whether these controls give the prompt other tokens or weights than the default syntax of `encode`."""
+        if controls.syntax == self.recipe.syntax:
+            return False
+        try:
+            both = [self.read(text, one) for one in (controls, replace(controls, syntax=self.recipe.syntax))]
+        except TriptychError:  # encoding reports it, unless only the other syntax finds fault with the prompt
+            return False
+        return not all(same_tokens(both[0][key], both[1][key]) for key in self.encoders)
 
     def encode(
         self,
@@ -108,7 +142,19 @@ class Pipeline:
         strengths: Mapping[str, float] | None = None,
         max_length: int | None = None,
     ) -> Conditioning:
-        """`texts` and `strengths` go by clip_l, clip_g, t5 and llm. A strength of 0 leaves that encoder out."""
+        """Encode one prompt. What was encoded before comes from the cache.
+
+        Args:
+            text: The prompt.
+            syntax: "comfy", "a1111" or "plain". The default is "comfy", or "plain" in another program's convention.
+            weighting: How weights are applied: "comfy", "a1111" or "a1111_no_norm".
+            texts: A prompt of its own for "clip_l", "clip_g", "t5" or "llm".
+            strengths: A factor for the output of each of those. 0 leaves that encoder out.
+            max_length: The most tokens that are read.
+
+        >>> sd3.encode("a (red:1.2) fox", texts={"t5": "A red fox sits in fresh snow."}, strengths={"clip_g": 0.5})
+        <Conditioning for sd3: cond [1, 154, 4096], pooled [1, 2048]>
+        """
         syntax = self.recipe.syntax if syntax is None else syntax
         tokens = self.tokenize(text, Controls(syntax, weighting, texts or {}, strengths or {}, max_length))
         return self.encode_tokens(tokens, Runtime(), Overrides(self.layers))
@@ -122,7 +168,12 @@ class Pipeline:
         syntax: str | None = None,
         weighting: str = "comfy",
     ) -> dict[str, Any]:
-        """Keyword arguments for that diffusers pipeline, on its device and in its dtype."""
+        """Encode prompts as the keyword arguments of the diffusers pipeline `pipe`, on its device and in its dtype.
+
+        Give `num_images_per_prompt` here, and not to the pipeline.
+
+        >>> images = pipe(**sd3.for_diffusers(pipe, "a red fox", negative_prompt="blurry")).images
+        """
         encode = partial(self._encode_both, Controls(self.recipe.syntax if syntax is None else syntax, weighting))
         target = self.recipe.name
         return diffusers_arguments(
@@ -148,26 +199,44 @@ class Pipeline:
         return results[: len(prompts)], results[len(prompts) :]
 
     def release(self) -> int:
-        """Take the encoders' weights off the GPU, and return the bytes freed. They stay usable."""
+        """Take the encoders' weights off the GPU, and return the bytes freed. They stay usable.
+
+        >>> freed = sd3.release()
+        """
         return sum(bound.encoder.release() for bound in self.encoders.values())
 
     def encode_many(
         self,
         prompts: Iterable[str],
-        syntax: str = "plain",
+        syntax: str = _PLAIN_BY_DEFAULT,
         weighting: str = "comfy",
         strengths: Mapping[str, float] | None = None,
         max_length: int | None = None,
     ) -> Iterator[Conditioning]:
-        """Results in the prompts' order, computed a batch at a time, without the cache."""
+        """Encode prompts a batch at a time, without the cache, and yield the results in order.
+
+        The arguments are those of `encode`, but the default syntax is "plain", since captions use brackets as text.
+        Unless you name a syntax, a prompt that `encode` would read otherwise gets a notice.
+
+        >>> [result.cond.shape[1] for result in sd3.encode_many(["a red fox", "a grey wolf"])]
+        [154, 154]
+        """
         if isinstance(prompts, str):
             raise TriptychError("encode_many takes a list of prompts. For a single one, use encode.")
-        controls = Controls(syntax, weighting, {}, strengths or {}, max_length)
+        controls = Controls(str(syntax), weighting, {}, strengths or {}, max_length)
 
         def results() -> Iterator[Conditioning]:
-            for number, result in enumerate(self.encode_each(prompts, controls), 1):
+            texts, to_encode = tee(prompts)
+            is_logged = False
+            for number, result in enumerate(self.encode_each(to_encode, controls), 1):
+                text = next(texts)
                 if isinstance(result, PromptError):
                     raise PromptError(f"Prompt {number}: {result}")
+                if syntax is _PLAIN_BY_DEFAULT and self.ignores_syntax(text, controls):
+                    result.notices.append(READ_AS_PLAIN)
+                    if not is_logged:
+                        notify(f"Prompt {number}: {READ_AS_PLAIN}")
+                        is_logged = True
                 yield result
 
         return results()
@@ -208,6 +277,7 @@ class Pipeline:
         return max(rows // 8, sum(bound.job(chunks[0]).mask or [1] * rows)) if bound.slot.zero_padding else rows
 
     def encode_tokens(self, tokens: TokenDict, runtime: Runtime, overrides: Overrides) -> Conditioning:
+        """Encode what `tokenize` returned."""
         controls = tokens.controls if isinstance(tokens, Tokens) else Controls()
         (result,) = self._encode([tokens], controls, runtime, overrides)
         release_freed_memory()
@@ -299,7 +369,23 @@ def combine(
     pad_to: int | None = None,
     clip_skip: int | None = None,
 ) -> Pipeline:
-    """Encoders in any order, for a target. docs/python.md describes the options."""
+    """Join encoders for a diffusion model. docs/targets.md lists the targets, and explains the options.
+
+    Args:
+        target: The model, such as "sdxl", "sd3" or "flux". "raw" gives the hidden states of one encoder.
+        encoders: What `load` returned, in any order. SD3 takes any subset of its three.
+        template: A language model's instruction, with {} where the prompt goes.
+        layer: A language model's hidden layer; -1 is the last.
+        max_length: The most tokens of a prompt that are read.
+        stand_in: What takes the place of an encoder that is left out: "stock", "zeros" or "empty".
+        embeddings: The folders in which `embedding:NAME` is looked for.
+        convention: Whose numbers to give: "comfy" or "diffusers".
+        pad_to: Pad or cut every prompt to this many rows.
+        clip_skip: The layer of each CLIP, counted as the convention counts it.
+
+    >>> triptych.combine("sd3", t5, clip_l)
+    <Pipeline for sd3: CLIP-L, T5-XXL>
+    """
     check_choice("stand_in", stand_in, STAND_INS)
     Controls(max_length=max_length)
     connected = [encoder for encoder in encoders if encoder is not None]

@@ -20,6 +20,10 @@ from .weighting import WEIGHTINGS
 
 UNUSED_MAIN_TEXT = "The main text is not used: every encoder has a text of its own."
 NOTHING_IS_ON = "No encoder is connected or turned on, so the conditioning is zeros and the prompt is unread."
+READ_AS_PLAIN = (
+    "Brackets, weights, embeddings and control tokens are read as text, since the default syntax for many prompts is "
+    "plain. Set the syntax to comfy to read them as in a single prompt, or to plain to keep them as text."
+)
 
 
 @dataclass(frozen=True)
@@ -139,6 +143,16 @@ def read_prompt(
     for key in encoders:
         readings[key].notices += shared
     return readings
+
+
+def same_tokens(first: Reading, second: Reading) -> bool:
+    """Return whether two readings have the same ids and weights. An embedding's vectors count by its name."""
+
+    def rows(reading: Reading) -> list[tuple[object, float]]:
+        tokens = (token for chunk in reading.chunks for token in chunk)
+        return [(token.id if isinstance(token.id, int) else token.label, token.weight) for token in tokens]
+
+    return rows(first) == rows(second)
 
 
 def as_tokens(readings: Mapping[str, Reading], controls: Controls, word_ids: bool = False) -> Tokens:

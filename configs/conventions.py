@@ -22,9 +22,13 @@ def _rows(count: int) -> Changes:
 
 def _changed(target: str, *changes: Changes, **more: Any) -> Recipe:
     """`changes` are in the order of the recipe's slots."""
-    recipe = RECIPES[target]
-    slots = tuple(replace(slot, **_EVERY_SLOT, **own) for slot, own in zip(recipe.slots, changes, strict=True))
-    return replace(recipe, slots=slots, syntax="plain", advised_rows=None, **more)
+
+    def change(recipe: Recipe) -> Recipe:
+        slots = tuple(replace(slot, **_EVERY_SLOT, **own) for slot, own in zip(recipe.slots, changes, strict=True))
+        alternatives = tuple(map(change, recipe.alternatives))
+        return replace(recipe, slots=slots, alternatives=alternatives, syntax="plain", advised_rows=None, **more)
+
+    return change(RECIPES[target])
 
 
 _DIFFUSERS = (
@@ -34,9 +38,12 @@ _DIFFUSERS = (
     _changed("sd3", {**_CLIP, "pooled": "projected"}, _DIFFUSERS_G, _rows(256)),
     _changed("flux", _CLIP, _rows(512)),
     _changed("chroma", {**_rows(512), "masked": True, "mask_output": "always", "open_pads": 1}),
+    _changed("mochi", _rows(256)),
     _changed("wan", {**_rows(512), "cleaning": "wan"}),
     _changed("qwen_image", _QWEN_IMAGE),
     _changed("z_image", _Z_IMAGE),
+    _changed("flux2_klein", _rows(512)),
+    _changed("krea2", {"limit": 512, "crop_rows": 34, "keeps_template_end": True}),
 )
 _SD_SCRIPTS = (
     _changed("sdxl", {**_KOHYA_CLIP, "windows": True}, {**_KOHYA_CLIP, "windows": True}),

@@ -41,6 +41,7 @@ class Slot:
     windows: bool = False  # whether those are made as sd-scripts makes them
     # Control tokens count in plain text, the mask hides only padding, and a cut takes a template's end first.
     transformers_rules: bool = False
+    keeps_template_end: bool = False  # whether a cut spares it even so
     cleaning: str | None = None  # ftfy, or wan: also HTML entities and white space
     pad_text: str | None = None  # text that the tokenizer reads as the pad id
     # Forward pass

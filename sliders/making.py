@@ -118,5 +118,11 @@ def make_slider(
     overwrite: bool = False,
     runtime: Runtime | None = None,
 ) -> Path:
-    """Save the control vector that, at weight 1, moves a prompt as far as `toward` lies from `away`."""
+    """Make a slider for `Encoder.steer` from contrasting phrases, save it as a .gguf file, and return its path.
+
+    At weight 1, the slider moves a prompt as far as `toward` lies from `away`. Each is a phrase, or a list of them.
+
+    >>> triptych.make_slider(clip_l, toward="at night", away="at noon", destination="night.gguf").name
+    'night.gguf'
+    """
     return save_slider(probe_of(encoder, runtime or Runtime()), toward, away, Path(destination), overwrite).path

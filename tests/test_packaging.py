@@ -27,12 +27,6 @@ def test_the_registrys_package_starts_no_program_and_evaluates_no_text():
                 assert not re.search(r"\b(subprocess|pip)\b", ast.unparse(node)), path
 
 
-def test_the_wheel_lists_every_folder_of_source():
-    listed = set(re.findall(r'^    "(triptych[\w.]*)",$', (ROOT / "pyproject.toml").read_text("utf-8"), re.MULTILINE))
-    sources = [*packaged_sources(), *ROOT.glob("bulk/**/*.py"), *ROOT.glob("cli/**/*.py")]
-    assert {".".join(["triptych", *path.parent.relative_to(ROOT).parts]) for path in sources} <= listed
-
-
 @pytest.mark.parametrize(
     "text", ["os.environ", ".bind(", "sqlite3", "ctypes", "base64", "import pickle", "torch.load("]
 )

@@ -145,7 +145,13 @@ def compare(
     prompts: str | Iterable[str] | None = None,
     runtime: Runtime | None = None,
 ) -> Comparison:
-    """How far `other` is from `reference`, on these prompts or a few built-in ones. Brackets in them are text."""
+    """Measure how far the output of `other` is from that of `reference`. Each is an encoder, or what `load` takes.
+
+    Without `prompts`, a few built-in ones are used. Brackets in them are read as text.
+
+    >>> triptych.compare(clip_l, clip_l.lora("style.safetensors"), "a red fox").error > 0
+    True
+    """
     texts = _listed(prompts)
     first, second = (given if isinstance(given, Encoder) else load(given) for given in (reference, other))
     _check_comparable(first, second)

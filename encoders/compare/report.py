@@ -50,23 +50,40 @@ class Yardstick:
         return f"For scale, on {self.model}: " + " < ".join(f"{name} {percent(value)}" for name, value in ranked)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Comparison:
-    """An error is the norm of the difference over the norm of the reference, with all tokens taken together."""
+    """How far two encoders differ, as `compare` returns it. Printing it gives the whole report.
+
+    An error is the norm of the difference over the norm of the reference, with all tokens taken together.
+
+    Attributes:
+        error: The error of the output.
+        cosine: The cosine similarity of the two outputs.
+        blocks: The error after each block. The last is the output's.
+        worst: The tokens that differ most, the worst first.
+        pooled_error: The error of a CLIP's projected pooled vector, or None.
+
+    >>> triptych.compare(clip_l, clip_l, "a red fox")
+    <Comparison: error 0%, cosine 1.000000 (1 prompt, 5 tokens)>
+    """
 
     reference: str
     other: str
     prompts: int
     tokens: int
-    error: float  # of the output: the last block with the final norm
+    error: float
     cosine: float
-    blocks: list[float]  # the error after each block; the last is the output's
-    worst: list[TokenError]  # the worst first
-    pooled_error: float | None = None  # of a CLIP's projected pooled vector
+    blocks: list[float]
+    worst: list[TokenError]
+    pooled_error: float | None = None
     yardstick: Yardstick | None = None
+
+    def __repr__(self) -> str:
+        return f"<Comparison: {self.summary}>"
 
     @property
     def summary(self) -> str:
+        """The error and the cosine, on one line."""
         sample = f"{_counted(self.prompts, 'prompt')}, {_counted(self.tokens, 'token')}"
         return f"error {percent(self.error)}, cosine {self.cosine:.6f} ({sample})"
 
@@ -91,7 +108,11 @@ class Comparison:
         return "\n".join([*self.lines(), "Error after each block:", *map(str.rstrip, bars)])
 
     def plot(self, destination: str | os.PathLike[str]) -> Path:
-        """Write the error after each block as a .png, .svg or .pdf file."""
+        """Write the error after each block as a .png, .svg or .pdf file, and return its path. It needs matplotlib.
+
+        >>> triptych.compare(clip_l, "finetune.safetensors", "a red fox").plot("drift.png").name
+        'drift.png'
+        """
         path = Path(destination)
         kind = plot_format(path)
         from matplotlib.figure import Figure

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...configs.known_models import model_name, recognise
 from ...configs.recipes import targets_for
-from ...errors import TriptychError, first_few, quoted
+from ...errors import SeveralEncoders, TriptychError, first_few, quoted
 from ...weights.bundle import Bundle, open_bundles
 from ...weights.quant.absent import Absent
 from ...weights.quant.detection import is_companion
@@ -214,7 +214,7 @@ def refuse_rivals(label: str, rivals: Sequence[Candidate]) -> None:
         choices = ", or ".join(f"{part}:{number} {way}" for number, way in enumerate(ways, 1))
         raise TriptychError(
             f"{label} can give more than one {model_name(rivals[0].measured)}, and does not show which is right. "
-            f"In Triptych Load Encoder or triptych.load, set part to {choices}."
+            f"In Triptych Load Encoder, triptych.load or the command line, set part to {choices}."
         )
 
 
@@ -242,6 +242,7 @@ def open_checkpoint(path: Path, part: str | None = None) -> Checkpoint:
     if len({candidate.measured.part for candidate in wanted}) == 1:
         refuse_rivals(label, wanted)
     if wanted:
-        raise TriptychError(f"{label} holds several encoders: {listed}. Choose one with part.")
+        parts = [candidate.measured.part for candidate in wanted]
+        raise SeveralEncoders(f"{label} holds several encoders: {listed}. Choose one with part.", parts)
     advice = where_it_fits(held[0].measured) if len(held) == 1 else "Choose another file."
     raise TriptychError(f"{label} holds {listed}, not {part}. {advice}")

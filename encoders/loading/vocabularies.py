@@ -83,9 +83,11 @@ def find_vocabulary(
         file, repository = family.vocabulary_files[0], family.vocabulary_maker(architecture)
         maker = f" ({repository} has it)" if repository else ""
         beside = bundle.path.with_name(f"{Path(whole_name(bundle.path.name)).stem}.{file}")
+        # Only a host has folders of vocabularies, and its nodes have no such option.
+        option = " Or name that file or the model's hub id, with tokenizer= in Python or --tokenizer in a command."
         raise TriptychError(
             f"{bundle.label} is a {model_name(architecture)} with no vocabulary in or beside it. "
-            f"Save the model's {file}{maker} as {beside}."
+            f"Save the model's {file}{maker} as {beside}.{'' if host_folders else option}"
         )
     vocabulary = family.adapt_vocabulary(architecture, vocabulary)
     if vocabulary.size > max(architecture.vocab, _usual_rows(checkpoint)):

@@ -28,7 +28,7 @@ PROMPTS = ["a (red) fox", "", "a dog " * 50, "狐", "a (red) fox", "snow"]
 
 
 def manifest(folder):
-    return [json.loads(line) for line in (folder / "manifest.jsonl").read_text().splitlines()]
+    return [json.loads(line) for line in (folder / "manifest.jsonl").read_text("utf-8").splitlines()]
 
 
 def assert_whole(folder, source, encoder):

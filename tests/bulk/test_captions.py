@@ -292,3 +292,57 @@ def test_a_file_that_is_saved_while_it_is_read_is_refused(tmp_path):
     source.write_text("a red dog\n" * 5000)
     with pytest.raises(TriptychError, match="saved while it was being read"):
         list(rows)
+
+
+@pytest.mark.parametrize(
+    ("files", "left_out"),
+    [
+        ("a.png a.txt README.txt", ["README.txt"]),
+        ("a.png a.txt notes.txt classes.TXT gone.caption", ["classes.TXT", "gone.caption", "notes.txt"]),
+        ("10_fox/a.png 10_fox/a.txt sources.txt sources.md", ["sources.txt"]),
+        ("a.txt Readme.txt docs/LICENSE.txt README_zh.txt", ["README_zh.txt", "Readme.txt", "docs/LICENSE.txt"]),
+        ("a.png a.txt b.heic b.txt c.png c.png.txt license.jpg license.txt", []),
+    ],
+)
+def test_text_files_that_are_no_captions_are_left_out(tmp_path, files, left_out):
+    for name in files.split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("some words", "utf-8")
+    rows, texts = (
+        list(Captions(tmp_path)),
+        {name for name in files.split() if name.lower().endswith(("txt", "caption"))},
+    )
+    assert sorted(row.where for row in rows if "left out" in (row.skipped or "")) == left_out
+    assert {row.where for row in rows if not row.skipped} == texts - set(left_out)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "line"),
+    [
+        ("a.csv", "```csv\nfile,caption\na.png,a fox\n```\n", 1),
+        ("a.csv", "Here is your table:\r\n\r\n```\r\ncaption,file\r\na fox,a.png\r\n```\r\nEnjoy!", 3),
+        ("a.tsv", "\ufeff~~~\nn\ttext\n1\ta fox\n~~~", 1),
+        ("a.txt", "Ten prompts:\n```text\na fox\n```", 2),
+        ("a.json", '```json\n["a fox"]\n```', 1),
+        ("a.jsonl", '```jsonl\n{"text": "a fox"}\n```', 1),
+    ],
+)
+def test_a_markdown_fence_is_named(tmp_path, name, content, line):
+    with pytest.raises(TriptychError, match=f"fence of a Markdown code block.*line {line}. Remove"):
+        read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "line"),
+    [("a.csv", "n,text\n", "1,a fox"), ("a.txt", "", "a fox"), ("a.jsonl", "", '{"text": "a fox"}')],
+)
+def test_a_fence_far_down_is_a_bad_row(tmp_path, name, start, line):
+    *good, last = read(tmp_path, name, start + f"{line}\n" * 1000 + "```\n")
+    assert {(row.text, row.error) for row in good} == {("a fox", None)} and "Markdown" in last.error
+
+
+def test_markdown_that_can_be_read(tmp_path):
+    table = "| file | caption |\n|:---|---|\n| a.png | a fox |\n"
+    assert [(row.image, row.text, row.error) for row in read(tmp_path, "a.md", table)] == [("a.png", "a fox", None)]
+    (row,) = read(tmp_path, "a.csv", 'n,text\n1,"```json\n{}\n```\n"\n')
+    assert row.text == "```json\n{}\n```" and "Markdown" in row.notice

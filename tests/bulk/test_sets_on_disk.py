@@ -38,7 +38,7 @@ class Set:
         return out + err
 
     def assert_holds(self, prompts):
-        entries = [json.loads(line) for line in (self.folder / "manifest.jsonl").read_text().splitlines()]
+        entries = [json.loads(line) for line in (self.folder / "manifest.jsonl").read_text("utf-8").splitlines()]
         entries = [entry for entry in entries if "file" in entry]
         assert [entry["prompt"] for entry in entries] == list(prompts)
         for entry, expected in zip(entries, self.pipeline.encode_many(list(prompts)), strict=True):
@@ -326,3 +326,46 @@ def test_a_data_loader_batches_it(work):
     assert_close(batch["cond"][:1, :4], work.pipeline.encode("a fox").cond)
     with pytest.raises(TriptychError, match="no set in Triptych's format"):
         EncodedSet(work.folder.parent)
+
+
+def fill_the_disk():
+    raise TriptychError("No space is left.")
+
+
+@pytest.mark.parametrize("stop", [interrupt, fill_the_disk])
+def test_a_run_that_is_stopped_says_how_to_go_on(work, during, stop):
+    during(stop)
+    said = work.run("abc")
+    assert "Run the same command again" in said and "Traceback" not in said
+    assert "2 encoded, 1 already done" in work.run()
+    work.assert_holds("abc")
+
+
+def test_the_manifest_and_the_settings_are_readable(work):
+    captions = ["Café", "雪の中の狐 🦊", "a\u2028b\x85c"]
+    work.source = work.source.with_name("légendes.jsonl")
+    assert "3 encoded, 0 already done, 1 bad" in work.run([*map(json.dumps, captions), '"\\ud800"'])
+    text = (work.folder / "manifest.jsonl").read_text("utf-8")
+    assert (
+        "Café" in text and "雪の中の狐 🦊" in text and "légendes" in (work.folder / "settings.json").read_text("utf-8")
+    )
+    assert [json.loads(line)["prompt"] for line in text.splitlines()] == [*captions, "\ud800"]
+    assert [row["prompt"] for row in EncodedSet(work.folder)] == captions
+    assert "0 encoded, 3 already done" in work.run()
+
+
+def test_a_set_says_once_that_its_weights_are_text(work):
+    said = work.run(["a dog", "a (red:1.5) fox", "a big old (grey) wolf"])
+    assert said.count("default syntax") == 1 and "a.txt, line 2: " in said
+    assert "default syntax" not in work.run(["a (red:1.5) cat"], "--syntax", "plain") + work.run(["a dog", "a cat"])
+
+
+def test_a_readme_is_named_and_not_encoded(work, tmp_path, tiny):
+    work.source = tmp_path / "set"
+    work.source.mkdir()
+    for name in ("a.png", "a.txt", "README.txt"):
+        (work.source / name).write_text("a fox", "utf-8")
+    assert "Notice: set, README.txt: It is left out" in work.run()
+    work.assert_holds(["a fox"])
+    said = run_cli(work.capsys, "compare", tiny.folder("clip"), tiny.folder("clip"), "--prompts", work.source)
+    assert "1 prompt" in said[1] and "left out: README.txt" in said[2]

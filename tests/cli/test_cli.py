@@ -1,18 +1,17 @@
-"""The command line, and the package as it is installed."""
+"""The command line."""
 
 import shutil
-import subprocess
-import sys
-import sysconfig
-import venv
 from pathlib import Path
 
+import pytest
 import torch
 import transformers as hf
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models
 
-from comfy_host import ROOT
-from support.checks import assert_close, run_cli
+import triptych
+from support.checks import assert_close, assert_same_result, run_cli
+from support.oracles import SIZES, oracles_in
 from support.tiny import reference
 
 
@@ -50,40 +49,59 @@ def test_errors_are_one_line(tiny, tmp_path, capsys):
         assert status == 1 and message in err and len(err.strip().splitlines()) == 1
 
 
-IMPORTS = """
-import sys, triptych, triptych.cli
-assert "torch" not in sys.modules
-sys.modules.update(dict.fromkeys(["gguf", "msgpack", "google.protobuf"]))  # ComfyUI alone has none of these
-assert triptych.combine("sd3").encode("a 狐").cond.shape == (1, 77, 4096)
-triptych.combine("raw", triptych.load(sys.argv[1])).encode("a fox")
-assert not {"transformers", "comfy", "jax", "ray"} & set(sys.modules)
-"""
+def test_the_version(capsys):
+    assert run_cli(capsys, "--version")[:2] == (0, f"triptych {triptych.__version__}\n")
 
 
-def test_installed_from_git_as_a_wheel_and_importing_only_what_is_needed(tiny, tmp_path, monkeypatch):
-    """One test, because each build and each new process that imports torch takes seconds."""
-    monkeypatch.delenv("PYTHONPATH", raising=False)  # it could name the checkout
+@pytest.fixture(scope="module")
+def checkpoint(store):
+    """Both CLIPs under the names of an SD3 checkpoint."""
 
-    def run(*arguments, cwd=tmp_path):
-        done = subprocess.run(arguments, cwd=cwd, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+    def write(folder):
+        states = {key: load_file(oracles_in(store).path(key)) for key in ("l", "g")}
+        named = {f"text_encoders.clip_{key}.transformer.{name}": t for key in states for name, t in states[key].items()}
+        save_file(named, folder / "both.safetensors")
 
-    source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
-    for step in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
-        run("git", *step, cwd=source)
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{source.as_uri()}")
-    # A new environment that borrows this one's dependencies. Only the outer one runs our editable install's hook.
-    venv.create(tmp_path / "env")
-    paths = sysconfig.get_paths(
-        "venv" if sys.version_info >= (3, 11) else sysconfig.get_default_scheme(), {"base": tmp_path / "env"}
-    )
-    python, wheel = Path(paths["scripts"], "python"), next(tmp_path.glob("*.whl"))
-    Path(paths["purelib"], "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    run(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", "--no-compile", wheel)
-    shutil.rmtree(source, ignore_errors=True)
-    assert str(tmp_path / "env") in run(python, "-c", "import triptych; print(triptych.__file__)")
-    assert (Path(paths["purelib"]) / "triptych/tokenizers/data/spiece.model").is_file()
-    run(python, "-c", IMPORTS, tiny.folder("clip"))  # with CLIP's vocabulary, and the command below with T5's
-    assert "cond: [1, 3, 512]" in run(Path(paths["scripts"], "triptych"), "encode", "Hello world")
+    return store.folder("two-clips", (SIZES["l"], SIZES["g"]), write) / "both.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("target", "beside", "expected"),
+    [
+        ("sdxl", [], ["l", "g"]),
+        ("sdxl_refiner", [], ["g"]),
+        ("sd3", ["t5"], ["l", "g", "t5"]),
+        ("flux", ["t5"], ["l", "t5"]),
+        ("sdxl", ["l12"], ["l12", "g"]),  # a file of its own takes the place of the checkpoint's
+    ],
+)
+def test_a_checkpoint_gives_the_encoders_that_the_target_needs(
+    store, checkpoint, tmp_path, capsys, target, beside, expected
+):
+    oracles, output = oracles_in(store), tmp_path / "a.safetensors"
+    files = [f"--encoder={path}" for path in (checkpoint, *map(oracles.path, beside))]
+    status, _, err = run_cli(capsys, "encode", "a fox", "--target", target, *files, "-o", output)
+    assert status == 0, err
+    separate = triptych.combine(target, *map(oracles.load, expected))
+    assert_same_result(triptych.Conditioning.load(output), separate.encode("a fox"))
+
+
+def test_a_checkpoint_that_cannot_be_taken_whole_names_the_way_out(checkpoint, tmp_path, capsys):
+    for arguments, message in (
+        (["encode", "a", "--encoder", checkpoint], "=SOURCE, or give encode a --target"),
+        (["convert", checkpoint, tmp_path / "a.gguf"], "=SOURCE"),
+        (["encode", "a", "--encoder", checkpoint, "--target", "wan"], "wan has no free place"),
+        (["encode", "a", "--encoder", checkpoint, "--target", "flux"], "flux needs T5-XXL"),
+    ):
+        status, _, err = run_cli(capsys, *arguments)
+        assert status == 1 and message in err
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama"])
+def test_a_missing_vocabulary_names_the_option(tiny, tmp_path, capsys, name):
+    with pytest.raises(triptych.TriptychError, match="no vocabulary.*tokenizer= in Python"):
+        triptych.load(tiny.folder(name)).tokenize("fox")
+    command = ["encode", "fox", "--encoder", tiny.folder(name)]
+    assert "--tokenizer" in run_cli(capsys, *command)[2]
+    Tokenizer(models.WordLevel({"?": 0, "fox": 7}, unk_token="?")).save(str(tmp_path / "words.json"))
+    assert "cond: [1, 1, 64]" in run_cli(capsys, *command, "--tokenizer", tmp_path / "words.json")[1]

@@ -31,9 +31,12 @@ SIZES = {
     "umt5": ("UMT5-XXL", {**_T5, "depth": 2}),  # its second block tells it from T5
     "qwen2": ("Qwen2.5-VL-7B", _LLM),
     "qwen3": ("Qwen3-4B", _LLM),
+    "qwen3_deep": ("Qwen3-4B", {**_LLM, "depth": 28}),  # for targets that take the outputs of late blocks
+    "qwen3_vl": ("Qwen3-VL-4B", {**_LLM, "depth": 36}),
 }
-# What Qwen3's chat template gives for one user's turn, with thinking on.
-_QWEN3_TURN = "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant\n{{ '' }}"
+# What Qwen3's chat template gives for one user's turn.
+_QWEN3_TURN = "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant\n"
+_QWEN3_TURN += "{{ '<think>\n\n</think>\n\n' if enable_thinking is false else '' }}"
 
 
 class _FileRows(torch.nn.Module):
@@ -59,6 +62,9 @@ def _empty_model(key, model):
         return hf.T5EncoderModel(hf.T5Config(**sizes)) if key == "t5" else hf.UMT5EncoderModel(hf.UMT5Config(**sizes))
     sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 128}
     sizes["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e6}
+    if key == "qwen3_vl":
+        sizes["rope_parameters"] |= {"rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+        return hf.Qwen3VLTextModel(hf.Qwen3VLTextConfig(**sizes))
     return hf.Qwen2Model(hf.Qwen2Config(**sizes)) if key == "qwen2" else hf.Qwen3Model(hf.Qwen3Config(**sizes))
 
 

@@ -1,6 +1,7 @@
 """Hub ids. The hub is a folder here; the cache, and the client's reading of it, are the real ones."""
 
 import errno
+import hashlib
 import os
 import shutil
 import socket
@@ -10,8 +11,14 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models
 
 import triptych
+from support.checks import assert_close, run_cli
+from support.oracles import oracles_in
+from support.tiny import reference
 from triptych import TriptychError
 
 
@@ -20,11 +27,12 @@ def listed(folder):
 
 
 class Hub:
-    """Serves `remote` as maker/model."""
+    """Serves `remote` as maker/model, and the folders in `revisions` as its other branches."""
 
     def __init__(self, folder, monkeypatch):
         self.remote, self.repository = folder / "remote", folder / "cache/models--maker--model"
         self.commit, self.asked = "0" * 40, 0
+        self.revisions = {}
         self.full_at = self.changes_at = None  # the file at whose download the disk is full, or a new commit comes
         self.real = {
             "model_info": huggingface_hub.model_info,
@@ -41,20 +49,36 @@ class Hub:
     def local(self):
         return self.repository / "snapshots" / self.commit
 
-    def model_info(self, repo, timeout):
-        self.asked += 1
-        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in listed(self.remote)])
+    def branch(self, name):
+        """A new branch's folder."""
+        self.revisions[name] = self.remote.with_name(hashlib.sha1(name.encode()).hexdigest())
+        return self.revisions[name]
 
-    def hf_hub_download(self, repo, name):
+    def _at(self, revision):
+        """The files of a branch or a commit, and that commit."""
+        if revision is None:
+            return self.remote, self.commit
+        folder = {**self.revisions, **{folder.name: folder for folder in self.revisions.values()}}[revision]
+        return folder, folder.name
+
+    def model_info(self, repo, revision, timeout):
+        self.asked += 1
+        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in listed(self._at(revision)[0])])
+
+    def hf_hub_download(self, repo, name, revision=None):
         if name == self.full_at:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if name == self.changes_at:
             self.commit = "1" * 40
-        (self.repository / "refs").mkdir(parents=True, exist_ok=True)
-        (self.repository / "refs/main").write_text(self.commit)
-        (self.local / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(self.remote / name, self.local / name)
-        return str(self.local / name)
+        folder, commit = self._at(revision)
+        ref, file = self.repository / "refs" / (revision or "main"), self.repository / "snapshots" / commit / name
+        for path in (ref, file):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        if revision != commit:
+            ref.write_text(commit)
+        if not file.exists():
+            shutil.copy(folder / name, file)
+        return str(file)
 
     def move_to(self, port):
         """From here on, the real client talks to a socket of the test's."""
@@ -158,3 +182,93 @@ def test_a_downloaded_model_opens_at_once_when_the_hub_is_unreachable(tiny, hub,
         if not silent:
             with pytest.raises(TriptychError, match="no file or folder here, and could not be fetched"):
                 triptych.load("maker/other")
+
+
+IDS = torch.tensor([[5, 9, 200, 1]])
+
+
+@pytest.mark.parametrize("revision", ["v1.0", "refs/pr/3"])
+def test_a_revision_has_its_own_weights_and_config(tiny, hub, revision):
+    shutil.copytree(tiny.folder("clip"), hub.remote, dirs_exist_ok=True)
+    commit = shutil.copytree(tiny.folder("clip_gelu"), hub.branch(revision)).name  # only its config names gelu
+    for chosen, model in ((None, "clip"), (revision, "clip_gelu"), (commit, "clip_gelu"), (None, "clip")):
+        encoder = triptych.load("maker/model", revision=chosen)
+        assert_close(encoder.hidden_states(IDS), reference(tiny.model(model), IDS))
+
+
+def test_a_revision_has_its_own_vocabulary_and_is_not_fetched_twice(tiny, hub):
+    for folder, word in ((hub.remote, "new"), (hub.branch("old"), "old")):
+        shutil.copytree(tiny.folder("llama"), folder, dirs_exist_ok=True)
+        shutil.copytree(tiny.folder("llama"), folder / "copy")
+        Tokenizer(models.WordLevel({"?": 0, word: 7}, unk_token="?")).save(str(folder / "tokenizer.json"))
+    assert triptych.load("maker/model").tokenize("old") == [0]
+    assert triptych.load("maker/model", subfolder="copy", tokenizer="maker/model", revision="old").tokenize("old") == [
+        7
+    ]
+    assert triptych.load("maker/model", revision="old").tokenize("old") == [7]
+    asked = hub.asked
+    assert triptych.load("maker/model", revision="old").tokenize("old") == [7] and hub.asked == asked
+
+
+def test_a_wrong_revision_is_an_error_even_when_the_main_branch_is_here(tiny, hub):
+    shutil.copytree(tiny.folder("t5"), hub.remote, dirs_exist_ok=True)
+    triptych.load("maker/model")
+    for source, revision, message in (
+        ("maker/model", "v9", 'Check the name, the revision "v9"'),
+        ("maker/model", "", "a branch, a tag or a commit"),
+        ("maker/model", 3, "a branch, a tag or a commit"),
+        (hub.remote, "main", "is for a hub id"),
+    ):
+        with pytest.raises(TriptychError, match=message):
+            triptych.load(source, revision=revision)
+
+
+def test_every_command_takes_a_revision(tiny, hub, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny.folder("t5"), hub.remote, dirs_exist_ok=True)  # which none of these commands may take
+    shutil.copytree(tiny.folder("clip"), hub.branch("a"))
+    shutil.copytree(tiny.folder("clip_gelu"), hub.branch("b"))
+
+    def run(*arguments, status=0):
+        found, out, err = run_cli(capsys, *arguments)
+        assert found == status, out + err
+        return out + err
+
+    ids = torch.tensor([[49406, 320, 49407]])
+    for words in (
+        ["maker/model", "--revision", "a"],
+        ["clip_l=maker/model/model.safetensors", "--revision", "maker/model=a", "--revision", "b"],
+        ["maker/model", "--blend", "maker/model", "--revision", "a"],
+        [tiny.folder("clip"), "--blend", "maker/model", "--revision", "maker/model=a"],
+    ):
+        run("encode", "a", "-o", "a.safetensors", "--encoder", *words)
+        assert_close(load_file("a.safetensors")["cond"], reference(tiny.model("clip"), ids))
+    assert "CLIP" in run("inspect", "maker/model", "--revision", "a")
+    run("convert", "maker/model", "copy.safetensors", "--revision", "b")
+    assert_close(triptych.load("copy.safetensors").hidden_states(ids), reference(tiny.model("clip_gelu"), ids))
+    run("slider", "--toward", "night", "--away", "noon", "-o", "s.gguf", "--encoder", "maker/model", "--revision", "a")
+    triptych.load(tiny.folder("clip")).steer("s.gguf")
+    compare = ["compare", "maker/model", "maker/model", "--prompt", "a", "--revision", "a"]
+    assert "same numbers" in run(*compare) and "same numbers" not in run(*compare, "--other-revision", "b")
+    assert not hub.local.exists()
+    for words, message in (
+        ([tiny.folder("clip"), "--revision", "a"], "no encoder here has"),
+        (["maker/model", "--revision", "maker/typo=a"], "no encoder here has"),
+        (["maker/model", "--revision", "a", "--revision", "b"], "OWNER/NAME=REVISION"),
+    ):
+        assert message in run("inspect", *words, status=1)
+
+
+def test_a_repository_gives_a_target_its_encoders_and_again_offline(store, hub, capsys, monkeypatch):
+    for folder, key, config in (
+        ("text_encoder", "l", '{"model_type": "clip_text_model"}'),
+        ("text_encoder_2", "t5", '{"model_type": "t5"}'),
+    ):
+        (hub.remote / folder).mkdir()
+        (hub.remote / folder / "config.json").write_text(config, "utf-8")
+        if key == "l":  # the T5 has no weights, so it must not be asked for
+            shutil.copy(oracles_in(store).path(key), hub.remote / folder)
+    command = ["encode", "a fox", "--encoder", "maker/model", "--target", "sd15"]
+    assert "cond: [1, 77, 768]" in run_cli(capsys, *command)[1]
+    monkeypatch.setattr(hub, "_at", None)  # every call to the hub now fails
+    assert "cond: [1, 77, 768]" in run_cli(capsys, *command)[1]
