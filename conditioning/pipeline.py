@@ -38,6 +38,7 @@ class _Default(str):
 
 
 _PLAIN_BY_DEFAULT = _Default("plain")
+_MAY_BE_SYNTAX = re.compile(r"[][()<]|embedding:")
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,8 @@ class Pipeline:
 
     def ignores_syntax(self, text: str, controls: Controls) -> bool:
         """Return whether these controls give the prompt other tokens or weights than the default syntax of `encode`."""
-        if controls.syntax == self.recipe.syntax:
+        looks_special = any(_MAY_BE_SYNTAX.search(own) for own in (text, *controls.texts.values()))
+        if controls.syntax == self.recipe.syntax or not looks_special:  # which saves reading most prompts twice more
             return False
         try:
             both = [self.read(text, one) for one in (controls, replace(controls, syntax=self.recipe.syntax))]
