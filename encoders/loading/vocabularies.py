@@ -83,9 +83,11 @@ def find_vocabulary(
         file, repository = family.vocabulary_files[0], family.vocabulary_maker(architecture)
         maker = f" ({repository} has it)" if repository else ""
         beside = bundle.path.with_name(f"{Path(whole_name(bundle.path.name)).stem}.{file}")
+        # Only a host has folders of vocabularies, and its nodes have no such option.
+        option = "" if host_folders else ", or name it or its hub id with tokenizer= (--tokenizer in a command)"
         raise TriptychError(
-            f"Save the model's {file}{maker} as {beside}. {bundle.label} is a {model_name(architecture)} with no "
-            "vocabulary in or beside it."
+            f"Save the model's {file}{maker} as {beside}{option}. {bundle.label} is a {model_name(architecture)} "
+            "with no vocabulary in or beside it."
         )
     vocabulary = family.adapt_vocabulary(architecture, vocabulary)
     if vocabulary.size > max(architecture.vocab, _usual_rows(checkpoint)):
