@@ -34,7 +34,12 @@ def version(comfy):
 
 
 def python_of(comfy):
-    places = (".venv/bin/python", ".venv/Scripts/python.exe", "venv/bin/python", "../python_embeded/python.exe")
+    """COMFYUI_PYTHON, or the installation's own Python, or this one."""
+    if chosen := os.environ.get("COMFYUI_PYTHON"):
+        return chosen
+    places = (".venv/bin/python", "venv/bin/python")
+    if os.name == "nt":
+        places = (".venv/Scripts/python.exe", "venv/Scripts/python.exe", "../python_embeded/python.exe")
     return next((str(comfy / place) for place in places if (comfy / place).exists()), sys.executable)
 
 

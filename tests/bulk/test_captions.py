@@ -7,7 +7,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from support.checks import link
+from support.checks import needs_links
 from triptych import TriptychError
 from triptych.bulk import records
 from triptych.bulk.captions import Captions
@@ -101,12 +101,13 @@ def test_a_trainers_folder(tmp_path):
     ]
 
 
+@needs_links
 def test_linked_folders_are_read_once(tmp_path):
     for name in ("set", "other disk"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "a.txt").write_text(name)
     for name, target in (("set/more", "other disk"), ("other disk/back", "set"), ("set/up", "."), ("set/self", "set")):
-        link(tmp_path / name, tmp_path / target)
+        (tmp_path / name).symlink_to(tmp_path / target, target_is_directory=True)
     assert [(row.name, row.text) for row in read_captions(tmp_path / "set")] == [("a", "set"), ("more/a", "other disk")]
 
 

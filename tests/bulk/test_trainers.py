@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from support.checks import assert_close, link, run_cli
+from support.checks import assert_close, needs_links, run_cli
 from support.oracles import clip_tokenizer, hash_no_weights, oracles_in, qwen_tokenizer, t5_tokenizer
 from support.trainers import trainer_module
 
@@ -236,10 +236,11 @@ def test_files_are_named_after_a_tables_images(encode, tmp_path):
     }
 
 
+@needs_links
 def test_a_file_that_has_a_second_name_is_not_taken_for_a_stale_one(encode, tmp_path):
     (source := tmp_path / "a.csv").write_text("file_name,text\nx/a.png,a fox")
     encode("sd-scripts", "flux", source, tmp_path, "--pad-to", 8)
-    link(tmp_path / "shortcut", tmp_path / "x")
+    (tmp_path / "shortcut").symlink_to(tmp_path / "x", target_is_directory=True)
     (tmp_path / "users_flux_te.npz").touch()
     assert "1 already done" in encode("sd-scripts", "flux", source, tmp_path, "--pad-to", 8)[1]
     assert (tmp_path / "x/a_flux_te.npz").exists() and (tmp_path / "users_flux_te.npz").exists()

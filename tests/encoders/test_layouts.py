@@ -14,7 +14,8 @@ from safetensors.torch import save_file
 
 import triptych
 from support import ggufs
-from support.checks import assert_close, link, padded_batch
+from support.checks import assert_close, padded_batch
+from support.store import lend
 from support.tiny import randomise, reference
 from triptych.engine import cpu_matmul
 from triptych.model_management import CPU
@@ -93,7 +94,7 @@ def test_content_counts_and_not_the_name(tiny, tmp_path):
     check((tmp_path / "a.pt").rename(tmp_path / "pickle.safetensors"), tiny.model("t5"))
     (tmp_path / "mes modèles 模型").mkdir()
     odd = shutil.copy(tiny.folder("t5") / "model.safetensors", tmp_path / "mes modèles 模型" / "CLIP G.GGUF")
-    link(tmp_path / "link.SAFETENSORS", odd)
+    lend(odd, tmp_path / "link.SAFETENSORS")
     for source in (odd, odd.parent, tmp_path / "link.SAFETENSORS"):
         check(source, tiny.model("t5"))
 

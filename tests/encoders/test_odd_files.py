@@ -16,7 +16,8 @@ from safetensors.torch import load_file, save_file
 
 import triptych
 from support import ggufs
-from support.checks import assert_close, error, link, padded_batch
+from support.checks import assert_close, error, padded_batch
+from support.store import lend
 from support.tiny import randomise, reference
 from triptych import TriptychError
 from triptych.conditioning.pipeline import Overrides
@@ -183,7 +184,7 @@ def test_fewer_stated_blocks(tiny, tmp_path, name, key):
     [({"rope_theta": 5e6}, "rope theta of 5,000,000 (used: 1,000,000)"), ({"rms_norm_eps": 0.01}, "epsilon of 0.01")],
 )
 def test_z_image_follows_stock_whatever_the_config_says(shallow, tmp_path, change, words):
-    link(tmp_path / "model.safetensors", shallow.path("qwen3"))
+    lend(shallow.path("qwen3"), tmp_path / "model.safetensors")
     (words_file := tmp_path / "spiece.model").write_bytes(t5_vocabulary().serialised()[1])
     usual = triptych.load(shallow.path("qwen3"), tokenizer=words_file)
     config = json.loads(shallow.path("qwen3").with_name("config.json").read_text())

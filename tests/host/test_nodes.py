@@ -12,8 +12,9 @@ from safetensors.torch import load_file, save_file
 
 import triptych
 from comfy_host import ROOT, our_clip, run
-from support.checks import assert_close, error
+from support.checks import assert_close, error, needs_links
 from support.parity import SD3, assert_same, both, encode, lora
+from support.store import lend
 from triptych import TriptychError
 
 
@@ -43,16 +44,26 @@ def test_names_from_the_hosts_folders(comfy, shallow, tmp_path):
     state = {f"text_encoders.clip_l.transformer.{key}": tensor for key, tensor in load_file(shallow.path("l")).items()}
     save_file(state, shallow.folder("checkpoints") / "all in one.safetensors")
     (tmp_path / "sub ö").mkdir()
-    (tmp_path / "sub ö/L.SAFETENSORS").symlink_to(shallow.path("l"))
-    (tmp_path / "loop").symlink_to(tmp_path)
+    lend(shallow.path("l"), tmp_path / "sub ö/L.SAFETENSORS")
     paths, extensions = folder_paths.folder_names_and_paths["text_encoders"]
     with mock.patch.dict(folder_paths.folder_names_and_paths, text_encoders=([*paths, str(tmp_path)], extensions)):
         gguf = shallow.name("t5_q5")
         offered = triptych.NODE_CLASS_MAPPINGS["TriptychLoadClipL"].INPUT_TYPES()["required"]["name"][0]
         assert {"checkpoints:all in one.safetensors", "sub ö/L.SAFETENSORS", gguf} <= set(offered)
-        assert not any(name.startswith("loop") for name in offered)
         for name in ("checkpoints:all in one.safetensors", "sub ö\\L.SAFETENSORS"):
             assert load(name, "TriptychLoadClipL").name == "CLIP-L"
+
+
+@needs_links
+def test_a_folder_that_links_to_itself_is_listed_once(comfy, tmp_path):
+    import folder_paths
+
+    (tmp_path / "a.safetensors").touch()
+    (tmp_path / "loop").symlink_to(tmp_path, target_is_directory=True)
+    _, extensions = folder_paths.folder_names_and_paths["text_encoders"]
+    with mock.patch.dict(folder_paths.folder_names_and_paths, text_encoders=([str(tmp_path)], extensions)):
+        offered = triptych.NODE_CLASS_MAPPINGS["TriptychLoadClipL"].INPUT_TYPES()["required"]["name"][0]
+    assert [name for name in offered if name.endswith("a.safetensors")] == ["a.safetensors"]
 
 
 def test_refusals(comfy, shallow):

@@ -9,6 +9,7 @@ from support import archive
 from support.checks import assert_close, error
 from support.parity import WEIGHTED
 from support.server import EXAMPLES, as_graph, encoder_part, serving
+from support.store import lend
 
 
 def latent(server, graph, clip, prompt=WEIGHTED):
@@ -76,11 +77,11 @@ def test_only_a_swapped_file_is_loaded_and_encoded_again(served, server, shallow
     swapped = server.base / "models/text_encoders/clip_l.safetensors"
     try:
         swapped.unlink()
-        swapped.symlink_to(shallow.path("l_other"))
+        lend(shallow.path("l_other"), swapped)
         entry = server.queue(graph)
     finally:
         swapped.unlink()
-        swapped.symlink_to(shallow.path("l"))
+        lend(shallow.path("l"), swapped)
     cached = next(data["nodes"] for kind, data in entry["status"]["messages"] if kind == "execution_cached")
     assert {graph[key]["class_type"] for key in cached} == {"TriptychLoadClipG", "TriptychLoadT5XXL"}
     (encode,) = (key for key, node in graph.items() if node["class_type"] == "TriptychEncode")

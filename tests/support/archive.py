@@ -1,21 +1,25 @@
 """The Comfy registry's archive: the files of the repository, less those that .comfyignore names."""
 
+import os
 import shutil
-import subprocess
 from functools import cache
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
 
 from comfy_host import ROOT
 
 
-def _listed(*options):
-    command = ["git", "ls-files", "-z", "--cached", "--others", *options]
-    return set(subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split("\0"))
-
-
 @cache
 def names():
-    kept = _listed("--exclude-standard") - _listed("--ignored", "--exclude-from=.comfyignore")
-    return sorted(name for name in kept if (ROOT / name).is_file())
+    """Found without git, which a Windows user may not have."""
+    rules = "\n".join((ROOT / name).read_text("utf-8") for name in (".gitignore", ".comfyignore"))
+    left_out, found = GitIgnoreSpec.from_lines([".git", *rules.splitlines()]), []
+    for place, children, files in os.walk(ROOT):
+        folder = Path(place).relative_to(ROOT)
+        children[:] = [child for child in children if not left_out.match_file(f"{(folder / child).as_posix()}/")]
+        found += [(folder / file).as_posix() for file in files]
+    return sorted(name for name in found if not left_out.match_file(name))
 
 
 def unpack(folder):

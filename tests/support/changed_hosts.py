@@ -1,11 +1,11 @@
 """Versions of ComfyUI that we have never seen: copies of an installed one, with a change appended to some files."""
 
-import os
 import shutil
 from dataclasses import dataclass
 from textwrap import dedent
 
 from kind_parity import Step
+from support.store import lend
 
 TEXT = (Step(), Step(text="two grey cats watch the rain from the door"), Step(change="lora"))
 GENERATION = (Step("generate", length=6), Step("generate", seed=1, length=6))
@@ -25,8 +25,7 @@ class Change:
 def changed_copy(comfy, folder, change):
     """Files that stay as they are become links."""
     left_out = shutil.ignore_patterns(".*", "custom_nodes", "tests*", "blueprints", "comfy_api_nodes")
-    shutil.copytree(comfy, folder, copy_function=os.symlink, ignore=left_out)
-    (folder / ".venv").symlink_to(comfy / ".venv")
+    shutil.copytree(comfy, folder, copy_function=lend, ignore=left_out)
     for name, text in change.appended.items():
         (folder / name).unlink()
         (folder / name).write_text((comfy / name).read_text("utf-8") + "\n\n" + dedent(text), "utf-8")

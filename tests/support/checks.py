@@ -1,6 +1,6 @@
 import os
 import sys
-from contextlib import suppress
+import tempfile
 
 import pytest
 import torch
@@ -55,11 +55,17 @@ def run_cli(capsys, *arguments):
     raise AssertionError("the command line did not exit")
 
 
-def link(path, target):
-    with suppress(OSError):
-        path.symlink_to(target, target_is_directory=os.path.isdir(target))
-    if not path.exists():
-        pytest.skip("links cannot be made here; Windows needs Developer Mode for that")
+def _can_make_links():
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            os.symlink("target", os.path.join(folder, "link"))
+        except OSError:
+            return False
+        return True
+
+
+# For tests that are about symbolic links. Others use `support.store.lend`.
+needs_links = pytest.mark.skipif(not _can_make_links(), reason="Windows needs Developer Mode for symbolic links")
 
 
 def lint(text, syntax, weights):

@@ -16,11 +16,11 @@ TESTS = Path(__file__).resolve().parent.parent
 
 
 class Inside:
-    def __init__(self, comfy, base):
+    def __init__(self, comfy, base, python=None):
         import comfy_host
 
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
-        command = [comfy_host.python_of(comfy), __file__, comfy, base, sysconfig.get_path("purelib")]
+        command = [python or comfy_host.python_of(comfy), __file__, comfy, base, sysconfig.get_path("purelib")]
         self.process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.log, cwd=base
         )

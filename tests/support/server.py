@@ -11,6 +11,7 @@ import urllib.request
 from contextlib import contextmanager
 
 import comfy_host
+from support.store import lend
 
 EXAMPLES = sorted((comfy_host.ROOT / "example_workflows").glob("*.json"))
 _LINKS = {
@@ -138,14 +139,14 @@ def _furnish(base, shallow, with_pack):
     ):
         (base / folder).mkdir(parents=True)
     for name, key in _LINKS.items():
-        (base / "models/text_encoders" / name).symlink_to(shallow.path(key))
+        lend(shallow.path(key), base / "models/text_encoders" / name)
     for name in _PLACEHOLDERS:
         (base / "models" / name).touch()
     state = {f"text_encoders.clip_l.transformer.{key}": tensor for key, tensor in load_file(shallow.path("l")).items()}
     save_file(state, base / "models/checkpoints/flux1-dev-fp8.safetensors")
     (base / "custom_nodes/helper.py").write_text(_HELPER.format(testbed=str(comfy_host.ROOT / "testbed")))
     if with_pack:
-        (base / "custom_nodes/comfyui-triptych").symlink_to(comfy_host.ROOT)
+        lend(comfy_host.ROOT, base / "custom_nodes/comfyui-triptych")
 
 
 class Server:
@@ -190,9 +191,9 @@ def serving(comfy, base, shallow, *flags, with_pack=True, packs=(), models=None)
     _furnish(base, shallow, with_pack)
     if models is not None:
         shutil.rmtree(base / "models")
-        (base / "models").symlink_to(models)
+        lend(models, base / "models")
     for pack in packs:
-        (base / "custom_nodes" / pack.name).symlink_to(pack)
+        lend(pack, base / "custom_nodes" / pack.name)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import random_files
 from support.sparse import LAST_ROWS, save_sparse
-from support.store import lend
+from support.store import is_lent, lend
 
 REVISION = 3  # raise it when the same row of FILES gives other bytes, so that stored files are written anew
 
@@ -86,7 +86,7 @@ class Shallow:
     def remove_large_files(self):
         """Those that tests wrote. The links into the store stay."""
         for path in self.base.rglob("*"):
-            if not path.is_symlink() and path.stat().st_size > _LARGE:
+            if not is_lent(path) and path.stat().st_size > _LARGE:
                 with suppress(PermissionError):  # Windows cannot remove a mapped file
                     path.unlink()
 

@@ -1,6 +1,7 @@
 """Big test files, written once and then shared by every process. Tests must not change them."""
 
 import hashlib
+import os
 import shutil
 from pathlib import Path
 
@@ -28,9 +29,23 @@ class Store:
 
 
 def lend(source, destination):
-    """Give a stored file a second name. A hard link would change its ctime, and so its identity in other processes."""
+    """Give a file or folder a second name, under which tests must not change it.
+
+    Windows needs Developer Mode for symbolic links, so there it is hard links or copies. Elsewhere a hard link would
+    change the file's ctime, and so its identity in other processes.
+    """
+    source, destination = Path(source), Path(destination)
     destination.parent.mkdir(parents=True, exist_ok=True)
-    try:
+    if os.name != "nt":
         destination.symlink_to(source)
-    except OSError:  # Windows needs Developer Mode for links
-        shutil.copyfile(source, destination)
+    elif source.is_dir():
+        shutil.copytree(source, destination, copy_function=lend, ignore=shutil.ignore_patterns(".*", "tests"))
+    else:
+        try:
+            destination.hardlink_to(source)
+        except OSError:  # another drive, or one that has no hard links
+            shutil.copy2(source, destination)
+
+
+def is_lent(path):
+    return path.is_symlink() or path.stat().st_nlink > 1

@@ -82,8 +82,8 @@ def base(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-def compare_on(comfy, base, *changes):
-    with closing(Inside(comfy, base)) as inside:
+def compare_on(comfy, base, *changes, python=None):
+    with closing(Inside(comfy, base, python)) as inside:
         for change in changes:
             if failure := inside.call(__name__, "compare_inside", {"change": change}):
                 pytest.fail(failure, pytrace=False)
@@ -92,7 +92,8 @@ def compare_on(comfy, base, *changes):
 @pytest.mark.skipif(not RECENT, reason="no ComfyUI 0.33.0 in COMFYUI_PATH or under ~/comfy")
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_changed_copy(name, base, tmp_path):
-    compare_on(changed_copy(RECENT[0], tmp_path / "ComfyUI", CHANGES[name]), base, CHANGES[name])
+    copy = changed_copy(RECENT[0], tmp_path / "ComfyUI", CHANGES[name])
+    compare_on(copy, base, CHANGES[name], python=comfy_host.python_of(RECENT[0]))
 
 
 @pytest.mark.skipif(not FORKS, reason="no other versions in COMFYUI_FORKS or under ~/comfy-forks")

@@ -14,6 +14,7 @@ from support import hosted
 from support.checks import assert_close
 from support.page import CHROMIUM, opened
 from support.server import serving
+from support.store import lend
 
 SAMPLING = {"seed": 1, "steps": 2, "cfg": 4.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
 SOCKETS = {"model": ["model", 0], "positive": ["yes", 0], "negative": ["no", 0], "latent_image": ["empty", 0]}
@@ -42,7 +43,7 @@ def saved_latent(server, outputs):
 @pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on the path or in CHROMIUM")
 def test_a_stock_workflow_in_the_browser_and_after_a_restart(new_served, server, shallow, tmp_path, monkeypatch):
     whole = random_files.write(tmp_path / "whole_l.safetensors", random_files.architecture("CLIP-L"))
-    (link := server.base / "models/text_encoders" / whole.name).symlink_to(whole)
+    lend(whole, link := server.base / "models/text_encoders" / whole.name)
     with opened(server) as page:
         try:
             page.build(**WORKFLOW)
@@ -70,7 +71,7 @@ def test_a_stock_workflow_in_the_browser_and_after_a_restart(new_served, server,
     monkeypatch.setenv("TRIPTYCH_CACHE_DIR", str(cache := server.cache))
     graph = json.loads(metadata["prompt"])
     with serving(new_served, tmp_path / "second", shallow) as server:
-        (server.base / "models/text_encoders" / whole.name).symlink_to(whole)
+        lend(whole, server.base / "models/text_encoders" / whole.name)
         entries = set(cache.glob("*.entry"))
         assert_close(saved_latent(server, server.run(graph))[0], expected)
         assert entries and set(cache.glob("*.entry")) == entries

@@ -14,6 +14,7 @@ from comfy_host import run
 from support.checks import error
 from support.parity import SD3, assert_same, both, compare, encode, lora, node
 from support.shallow import randn
+from support.store import lend
 from triptych import TriptychError
 
 LAYER = "lora_te1_text_model_encoder_layers_0_mlp_fc1"
@@ -98,11 +99,11 @@ def test_new_loaders_start_on_a_file_that_fits(new_comfy, shallow, tmp_path):
 
     (tmp_path / "a cut off.safetensors").touch()
     for name, key in (("b", "t5"), ("clip_g misnamed", "l")):
-        (tmp_path / f"{name}.safetensors").symlink_to(shallow.path(key))
+        lend(shallow.path(key), tmp_path / f"{name}.safetensors")
     with only_encoders_in(tmp_path):
         with pytest.raises(TriptychError, match=r"Put a CLIP-G file, such as clip_g.safetensors, in models/text_enc"):
             load("b.safetensors", "TriptychLoadClipG")
-        (tmp_path / "z.safetensors").symlink_to(shallow.path("g"))
+        lend(shallow.path("g"), tmp_path / "z.safetensors")
         starts = [start(f"TriptychLoad{kind}") for kind in ("ClipL", "ClipG", "T5XXL", "Encoder")]
         assert starts == [f"{name}.safetensors" for name in ("clip_g misnamed", "z", "b", "b")]
         with pytest.raises(TriptychError, match=r"not CLIP-G. Choose z.safetensors here, or .* Triptych Load CLIP-L"):
@@ -135,7 +136,7 @@ def test_a_vocabulary_and_a_template_file_count_as_changes(new_comfy, shallow, t
 
     from triptych.host.files import folders
 
-    (tmp_path / "umt5.safetensors").symlink_to(shallow.path("umt5"))
+    lend(shallow.path("umt5"), tmp_path / "umt5.safetensors")
     with only_encoders_in(tmp_path), mock.patch.object(folder_paths, "input_directory", str(tmp_path)):
         for kind, inputs, file in (
             ("TriptychLoadEncoder", {"name": "umt5.safetensors"}, tmp_path / "umt5.spiece.model"),
