@@ -14,6 +14,7 @@ UNFINISHED = ".triptych-part"
 # How many seconds a rename waits for a virus scanner, which on Windows holds a new file while it reads it.
 _SMALL_FILE_WAIT, _LARGE_FILE_WAIT = 2, 30
 _PAUSE = 0.1
+_LONG_PATH = 248  # characters; by default, Windows makes no folder with such a path, and no file with 260
 _ABANDONED_AFTER = 60  # seconds without a write, for a temporary file that no lock speaks for
 
 
@@ -33,9 +34,19 @@ def _remove(path: Path) -> None:
             path.unlink()
 
 
+def _advice(cause: OSError) -> str:
+    """Windows says "Access is denied" of a file that is open, and "No such file" of a path that is too long."""
+    if isinstance(cause, PermissionError):
+        return " If another program has it open, close that program. Otherwise, check that you may write there."
+    names = [name for name in (cause.filename, cause.filename2) if isinstance(name, str | Path)]
+    if isinstance(cause, FileNotFoundError) and any(len(os.path.abspath(name)) >= _LONG_PATH for name in names):
+        return " The path may be too long for Windows. Use shorter names, or a folder nearer the top of the drive."
+    return ""
+
+
 class NotWritten(TriptychError):
     def __init__(self, path: Path, cause: OSError) -> None:
-        super().__init__(f"{path} could not be written: {cause.strerror or cause}.")
+        super().__init__(f"{path} could not be written: {cause.strerror or cause}.{_advice(cause)}")
         self.errno = cause.errno
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TriptychError, first_few
+from ..walking import real_path
 from . import format_1
 from .captions import Captions
 from .ledger import Ledger
@@ -19,7 +20,7 @@ _WAY_OUT = "Use a new folder, or give --overwrite to replace it."
 
 def _described(captions: Captions, output: Output, ledger: Ledger) -> dict[str, str]:
     """The source's name, its place as seen from the set, and a digest of its rows."""
-    source, root = Path(os.path.realpath(captions.path)), Path(os.path.realpath(output.root))
+    source, root = real_path(captions.path), real_path(output.root)
     place = source.as_posix()
     with suppress(ValueError):  # on another drive
         place = Path(os.path.relpath(source, root)).as_posix()
@@ -49,7 +50,7 @@ def _held_source(held: Mapping[str, Any], output: Output) -> Path | None:
     """Where the set's source was. Sets from before version 1.1 record only its name."""
     if "source_path" not in held:
         return None
-    return Path(os.path.normpath(Path(os.path.realpath(output.root), str(held["source_path"]))))
+    return Path(os.path.normpath(real_path(output.root) / str(held["source_path"])))
 
 
 def _is_same_source(held: Mapping[str, Any], source: Mapping[str, str], output: Output, ledger: Ledger) -> bool:

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from ..atomic import UNFINISHED, NotWritten, replacing, writing
 from ..errors import TriptychError
-from ..walking import walk
+from ..walking import real_path, walk
 from .formats import SetFormat
 from .row_files import is_ours
 from .rows import Row
@@ -63,7 +63,7 @@ class Output:
     @cached_property
     def _owner(self) -> str:
         """What this set's temporary files start with. Other sets may share a folder with it."""
-        return hashlib.sha256(os.fsencode(os.path.realpath(self.manifest))).hexdigest()[:16]
+        return hashlib.sha256(os.fsencode(real_path(self.manifest))).hexdigest()[:16]
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -76,7 +76,7 @@ class Output:
         except Timeout as error:
             raise TriptychError(f"Another job is writing to {self.root}. Wait for it, or use a new folder.") from error
         except OSError as error:
-            raise TriptychError(f"{self.root} could not be written: {error.strerror or error}.") from error
+            raise NotWritten(self.root, error) from error
         try:
             yield
         finally:

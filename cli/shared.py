@@ -42,6 +42,7 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
     from rich.console import Console
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True)) as bar:
+    # typer would go around rich's stand-in for stderr, and write UTF-8 to a console that has another encoding.
+    with Progress(console=Console(stderr=True), redirect_stderr=False) as bar:
         task = bar.add_task(label, total=None, visible=False)
         yield lambda done, total: bar.update(task, completed=done, total=total, visible=True)

@@ -139,7 +139,7 @@ def _make_private(place: Path) -> None:
     """Let only the user read the entries, which reveal prompts. A folder with other things keeps its rights."""
     with suppress(OSError):
         place.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if place.stat().st_mode & 0o077:
+        if os.name != "nt" and place.stat().st_mode & 0o077:  # on Windows these bits are always set, and mean nothing
             ours = [path for _, _, path in disk_files(place)]
             for path in ours:
                 path.chmod(0o600)

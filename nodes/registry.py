@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from ..host.console import escape_missing_letters
 from ..host.ui import routes
-from ..notices import guarded
+from ..notices import guarded, log
 from .compare import TriptychCompare
 from .hosted import TriptychLoadCLIP
 from .loaders import TriptychLoadClipG, TriptychLoadClipL, TriptychLoadEncoder, TriptychLoadT5XXL, TriptychSaveEncoder
@@ -36,6 +37,7 @@ _NODES: tuple[Any, ...] = (
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: node.TITLE for node in _NODES}
 
+log.addFilter(escape_missing_letters)
 routes.serve()
 with guarded("hashing ComfyUI's code"):  # now, before an update can change its files
     from ..host.hosted import code  # noqa: F401

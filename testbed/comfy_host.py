@@ -34,13 +34,10 @@ def version(comfy):
 
 
 def python_of(comfy):
-    """COMFYUI_PYTHON, or the installation's own Python, or this one."""
-    if chosen := os.environ.get("COMFYUI_PYTHON"):
-        return chosen
-    places = (".venv/bin/python", "venv/bin/python")
-    if os.name == "nt":
-        places = (".venv/Scripts/python.exe", "venv/Scripts/python.exe", "../python_embeded/python.exe")
-    return next((str(comfy / place) for place in places if (comfy / place).exists()), sys.executable)
+    """The installation's own Python for this system. If it has none, COMFYUI_PYTHON or else this Python."""
+    program = "Scripts/python.exe" if os.name == "nt" else "bin/python"
+    places = (comfy / ".venv" / program, comfy / "venv" / program, comfy.parent / "python_embeded/python.exe")
+    return next((str(place) for place in places if place.exists()), os.environ.get("COMFYUI_PYTHON", sys.executable))
 
 
 def import_pack():

@@ -70,10 +70,13 @@ def test_installed_from_git_as_a_wheel_and_importing_only_what_is_needed(tiny, t
         return done.stdout
 
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
-    for step in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
-        run("git", *step, cwd=source)
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{source.as_uri()}")
+    address = source
+    if shutil.which("git"):  # without it, the wheel is built from the folder, as from a downloaded archive
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for step in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+            run("git", *step, cwd=source)
+        address = f"git+{source.as_uri()}"
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, address)
     # A new environment that borrows this one's dependencies. Only the outer one runs our editable install's hook.
     venv.create(tmp_path / "env")
     paths = sysconfig.get_paths(

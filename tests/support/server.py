@@ -141,21 +141,21 @@ def _furnish(base, shallow, with_pack):
         "output",
         *(f"models/{kind}" for kind in ("text_encoders", "checkpoints", "diffusion_models", "vae")),
     ):
-        (base / folder).mkdir(parents=True)
+        (base / folder).mkdir(parents=True, exist_ok=True)
     for name, key in _LINKS.items():
         lend(shallow.path(key), base / "models/text_encoders" / name)
     for name in _PLACEHOLDERS:
         (base / "models" / name).touch()
     state = {f"text_encoders.clip_l.transformer.{key}": tensor for key, tensor in load_file(shallow.path("l")).items()}
     save_file(state, base / "models/checkpoints/flux1-dev-fp8.safetensors")
-    (base / "custom_nodes/helper.py").write_text(_HELPER.format(testbed=str(comfy_host.ROOT / "testbed")))
+    (base / "custom_nodes/helper.py").write_text(_HELPER.format(testbed=str(comfy_host.ROOT / "testbed")), "utf-8")
     if with_pack:
         lend(comfy_host.ROOT, base / "custom_nodes/comfyui-triptych")
 
 
 class Server:
-    def __init__(self, url, base):
-        self.url, self.base = url, base
+    def __init__(self, url, base, pid):
+        self.url, self.base, self.pid = url, base, pid
 
     def ask(self, path, body=None, **headers):
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
@@ -209,9 +209,9 @@ def serving(comfy, base, shallow, *flags, with_pack=True, packs=(), models=None)
     with open(base / "log.txt", "w") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, cwd=base)
     try:
-        server, deadline = Server(f"http://127.0.0.1:{port}", base), time.monotonic() + 180
+        server, deadline = Server(f"http://127.0.0.1:{port}", base, process.pid), time.monotonic() + 600
         while True:
-            assert process.poll() is None and time.monotonic() < deadline, (base / "log.txt").read_text()
+            assert process.poll() is None and time.monotonic() < deadline, (base / "log.txt").read_text("latin-1")
             try:
                 server.ask("/queue")
                 break
