@@ -10,7 +10,7 @@ import pytest
 from comfy_host import ROOT
 from support import archive
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md"), *ROOT.glob("web/docs/*.md")]
 
 
 def packaged_sources():
@@ -48,6 +48,18 @@ def test_the_manuals_links_lead_somewhere(page):
         file, _, anchor = unquote(link).partition("#")
         target = page.parent / file if file else page
         assert target.exists() and (not anchor or anchor in anchors(target)), link
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    sources = [*packaged_sources(), *ROOT.glob("cli/*.py"), *ROOT.glob("scripts/*.*"), ROOT / "pyproject.toml"]
+    named = {name for path in sources for name in re.findall(r"docs/[\w-]+\.md", path.read_text("utf-8"))}
+    assert "docs/targets.md" in named
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_every_node_is_in_the_table_of_nodes():
