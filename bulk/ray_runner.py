@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from math import ceil
 from typing import Any
+from unittest import mock
 
 from ..errors import TriptychError, first_few, quoted
 from .plan import Outcome, Plan
@@ -107,8 +108,11 @@ def on_ray(
         import ray.data
     except ImportError as error:
         raise TriptychError('Ray is not installed. In Triptych\'s folder, run: pip install ".[ray]"') from error
+    # With no dashboard, Ray's API server only gathers usage statistics. Even when those are off, it asks the clouds'
+    # metadata servers where it runs, and Ray has no option against that.
     try:
-        ray.init(address, logging_level="error", log_to_driver=False, **local)
+        with mock.patch("ray._private.node.Node.start_api_server", create=True):
+            ray.init(address, logging_level="error", log_to_driver=False, **local)
     except (OSError, ValueError, RuntimeError) as error:
         raise TriptychError(f"Ray could not be reached at {quoted(address)}: {quoted(error, 200)}.") from error
     try:

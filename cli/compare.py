@@ -58,7 +58,7 @@ def compare(
     blend: changes.Blend = None,
     lora: changes.Lora = None,
     encoder_layer: changes.EncoderLayer = None,
-    precision: Annotated[str, typer.Option(help="The other's: auto, fp32 or bf16.")] = "auto",
+    precision: Annotated[str, typer.Option(help="The other's: auto, fp32, bf16 or fast.")] = "auto",
     revision: Revision = None,
     other_revision: Annotated[str | None, typer.Option(help="The other's, to compare two revisions.")] = None,
 ) -> None:

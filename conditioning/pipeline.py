@@ -55,7 +55,7 @@ def _usage(bound: BoundEncoder, chunks: Sequence[Pairs], stats: CallStats) -> st
     pad, end = bound.slot.pad, bound.slot.end
     tokens = sum(not isinstance(pair[0], int) or pair[0] != pad for chunk in chunks for pair in chunk)
     tokens += len(chunks) * (pad == end)
-    cost = f"{stats.products}, {stats.seconds:.2f} s" if stats.passes else "cache hit"
+    cost = f"{stats.named_arithmetic}, {stats.seconds:.2f} s" if stats.passes else "cache hit"
     return (
         f"{bound.encoder.name}: {tokens} tokens in {len(chunks)} chunk{'s' * (len(chunks) != 1)}, {stats.device}, "
         f"{bound.encoder.checkpoint.stored_as} weights, {cost}"

@@ -49,7 +49,7 @@ def forward(
     depth = architecture.depth if spec.pooled else spec.blocks or 0
     # The last block may serve only the pooled vector. It then runs for the pooled rows alone.
     narrowed = spec.pooled is not None and spec.blocks != depth and not steering.mixes_rows(depth - 1)
-    x = model.embed().T.contiguous().T  # column by column, as the engine's products take and give it
+    x = model.embed()
     weights.watch("its embeddings", x.sum())
     states = [x] if spec.blocks == 0 else []
     for n in range(depth):

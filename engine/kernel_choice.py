@@ -32,29 +32,29 @@ _TRIAL_SHAPE = 1024, 2048
 _LEAD = 1.2  # how much quicker than float32 another kernel must be
 
 
-def _product(kernel: type[Kernel], matrix: torch.Tensor, columns: torch.Tensor, scratch: Scratch) -> torch.Tensor:
-    running = kernel(columns, len(matrix), scratch)
-    for tile in matrix.split(kernel.tile_elements(columns.shape[1], *matrix.shape) // matrix.shape[1]):
+def _product(kernel: type[Kernel], matrix: torch.Tensor, x: torch.Tensor, scratch: Scratch) -> torch.Tensor:
+    running = kernel(x, len(matrix), scratch)
+    for tile in matrix.split(kernel.tile_elements(*x.shape) // matrix.shape[1]):
         running.multiply(tile)
-    return running.result()
+    return running.result
 
 
 def _trial(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return an int8 matrix and columns that no kernel has to round, and whose products fill the whole range."""
+    """Return an int8 matrix and an input that no kernel has to round, and whose products fill the whole range."""
     random = np.random.default_rng(0)
     matrix = random.choice(np.array([-128, -127, 3, 127], np.int8), _TRIAL_SHAPE)
-    columns = random.choice(np.array([-1, 1], np.float32), (_TRIAL_SHAPE[1], rows))
-    columns[::2, 1::2] = 0
-    return torch.from_numpy(matrix), torch.from_numpy(columns)
+    x = random.choice(np.array([-1, 1], np.float32), (rows, _TRIAL_SHAPE[1]))
+    x[1::2, ::2] = 0
+    return torch.from_numpy(matrix), torch.from_numpy(x)
 
 
 @cache
 def adds_up(kernel: Kind, rows: int) -> bool:
     """Return whether the kernel exists in this build of torch, and gives the right sums."""
-    matrix, columns = _trial(rows)
-    expected = (matrix.double() @ columns.double()).T
+    matrix, x = _trial(rows)
+    expected = x.double() @ matrix.double().T
     try:
-        error = (_product(kernel, matrix, columns, Scratch(CPU)) - expected).abs().max()
+        error = (_product(kernel, matrix, x, Scratch(CPU)) - expected).abs().max()
     except (AttributeError, RuntimeError, TypeError):
         return False
     return bool(error <= kernel.tolerance * expected.abs().max())
@@ -63,10 +63,10 @@ def adds_up(kernel: Kind, rows: int) -> bool:
 @cache
 def seconds_of(kernel: Kind, rows: int) -> float:
     """Return the least time of a few products, each with its conversions. A slow kernel gets fewer."""
-    (matrix, columns), scratch, times = _trial(rows), Scratch(CPU), list[float]()
+    (matrix, x), scratch, times = _trial(rows), Scratch(CPU), list[float]()
     while len(times) < 7 and sum(times) < 0.05:
         began = time.perf_counter()
-        _product(kernel, matrix, columns, scratch)
+        _product(kernel, matrix, x, scratch)
         times.append(time.perf_counter() - began)
     return min(times)
 

@@ -188,31 +188,28 @@ class Weights:
         else:
             weight.decode(tile, buffer, self._scratch, kernel.multiply)
 
-    def _by_tiles(self, name: str, weight: Weight, columns: torch.Tensor) -> Kernel:
-        kind = kernel_for(weight.format, columns.shape[1], self._numerics, self.device)
-        tiles = self._tiles(name, weight, kind.tile_elements(columns.shape[1], weight.row_count, weight.row_length))
+    def _by_tiles(self, name: str, weight: Weight, x: torch.Tensor) -> Kernel:
+        kind = kernel_for(weight.format, x.shape[0], self._numerics, self.device)
+        tiles = self._tiles(name, weight, kind.tile_elements(*x.shape))
         first = next(tiles)
-        weight, columns = weight.for_matmul(columns, first)
-        kernel = kind(columns, weight.row_count, self._scratch)
+        weight, x = weight.for_matmul(x, first)
+        kernel = kind(x, weight.row_count, self._scratch)
         for tile in chain([first], tiles):
             self._multiply(name, weight, tile, kernel)
         return kernel
 
     def matmul(self, x: torch.Tensor, name: str, some: range | None = None, patched: bool = True) -> torch.Tensor:
         """Compute x @ weight.T, or `some` of its columns."""
-        columns = x.reshape(-1, x.shape[-1]).float().T
+        rows = x.reshape(-1, x.shape[-1]).float()
         if patched and self._patched(name):
             matrix = self.tensor(name) if some is None else self.tensor(name)[some.start : some.stop]
-            kernel = kernel_for(None, columns.shape[1], self._numerics, self.device)(
-                columns, len(matrix), self._scratch
-            )
+            kernel = kernel_for(None, len(rows), self._numerics, self.device)(rows, len(matrix), self._scratch)
             kernel.multiply(matrix)
         else:
             weight = self._weights[name]
-            kernel = self._by_tiles(name, weight if some is None else weight.some_rows(some), columns)
+            kernel = self._by_tiles(name, weight if some is None else weight.some_rows(some), rows)
         self.arithmetic.add(kernel.name)
-        out = kernel.result()
-        return out.reshape(*x.shape[:-1], out.shape[1])
+        return kernel.result.view(*x.shape[:-1], kernel.result.shape[1])
 
     def input_scale(self, name: str) -> torch.Tensor | None:
         """Return the factors by which the layer's input is multiplied before any LoRA sees it, if it has such."""

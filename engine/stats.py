@@ -34,8 +34,8 @@ class CallStats:
         return bool(self.hits) and not self.passes and not self.prefetched
 
     @property
-    def products(self) -> str:
-        return f"{' and '.join(sorted(self.arithmetic))} products"
+    def named_arithmetic(self) -> str:
+        return f"{' and '.join(sorted(self.arithmetic))} arithmetic"
 
 
 _open: ContextVar[tuple[CallStats, ...]] = ContextVar("triptych_stats", default=())

@@ -41,7 +41,7 @@ STAND_IN = declare(
 )
 PRECISION = declare(
     PRECISIONS,
-    "auto: ComfyUI's own numbers. fp32: the file's values, never rounded. bf16: products in bf16, about 1% off. "
+    "auto: ComfyUI's own numbers. fp32: the file's values, never rounded. bf16: multiplies in bf16, about 1% off. "
     "fast: your CPU's quickest arithmetic for this file, up to a few percent off.",
 )
 OVERWRITE = declare("BOOLEAN", "Replace a different file of the same name.", False)

@@ -67,10 +67,10 @@ class Weight:
         """The weight without its padding. Some formats do not record the true shape, which only the model knows."""
         return replace(self, format=self.format.fitted(tuple(shape)))
 
-    def for_matmul(self, columns: torch.Tensor, tile: Tile) -> tuple["Weight", torch.Tensor]:
-        """A weight that decodes the same tiles, and other columns, with the same product at less cost."""
-        format, columns = self.format.for_matmul(columns, tile)
-        return self if format is self.format else replace(self, format=format), columns
+    def for_matmul(self, x: torch.Tensor, tile: Tile) -> tuple["Weight", torch.Tensor]:
+        """A weight that decodes the same tiles, and another input, with the same product at less cost."""
+        format, x = self.format.for_matmul(x, tile)
+        return self if format is self.format else replace(self, format=format), x
 
     def patched(self, whole: torch.Tensor, files: Files, patch: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         """`patch` of the decoded weight. In ComfyUI a LoRA sees the scaled input too, so it goes under that scale."""

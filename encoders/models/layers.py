@@ -36,8 +36,7 @@ class Model:
         self.linear = weights.linear
 
     def activation(self, x: torch.Tensor) -> torch.Tensor:
-        """A product's result lies column by column, with gaps. torch's fast kernels need it without them."""
-        return ACTIVATIONS[self.architecture.activation](x.T.contiguous()).T
+        return ACTIVATIONS[self.architecture.activation](x)
 
     def embed(self) -> torch.Tensor:
         tokens = [token for job in self.batch.jobs for token in job.tokens]

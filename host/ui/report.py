@@ -63,7 +63,7 @@ def _outcome(calls: Sequence[Call]) -> str:
         return "cache hit" if hits == len(calls) else "encoded with an earlier prompt, while the encoder was on the GPU"
     text = f"computed in {_duration(calls)} on {computed[-1].device}, weights {HOLDERS[computed[-1].weights]}"
     if computed[-1].arithmetic:
-        text += f", {computed[-1].products}"
+        text += f", {computed[-1].named_arithmetic}"
     return f"{text}; {hits} of {len(calls)} from the cache" if hits else text
 
 

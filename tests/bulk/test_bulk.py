@@ -169,13 +169,14 @@ def one_ray():
 
 def test_ray_gives_the_local_result_when_a_worker_is_killed(one_ray, tiny, tmp_path, capsys, monkeypatch):
     arguments, source, folder = many_captions(tiny, tmp_path, 500)
-    killed, listening = [], []
+    killed, listening, commands = [], [], []
 
     def write(*arguments, real=Output.write):
         monkeypatch.setattr(Output, "write", real)
         for child in psutil.Process().children(recursive=True):
             with suppress(psutil.NoSuchProcess):
                 line = " ".join(child.cmdline())
+                commands.append(line)
                 if "ray::" in line or f"ray{os.sep}" in line:
                     listening.extend(one.laddr.ip for one in child.net_connections() if one.status == "LISTEN")
                 if "MapWorker" in line:
@@ -187,6 +188,7 @@ def test_ray_gives_the_local_result_when_a_worker_is_killed(one_ray, tiny, tmp_p
     status, out, err = run_cli(capsys, *arguments, "--ray", "local")
     assert status == 0 and "500 encoded" in out and killed, err
     assert listening and {ip.removeprefix("::ffff:") for ip in listening} <= {"127.0.0.1", "::1"}
+    assert not any("UsageStatsHead" in line for line in commands)  # it would ask the clouds' metadata servers
     assert_whole(folder, source, tiny.folder("clip"))
 
 

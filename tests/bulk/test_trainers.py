@@ -196,7 +196,8 @@ def test_in_the_datasets_own_folder_nothing_of_the_users_changes(encode, tmp_pat
     # The trainer knows no manifest, so a file that is out of date must go.
     folder, dog = folder.rename(tmp_path / "20_fox"), contents(tmp_path / "20_fox")["b_flux_te.npz"]
     (folder / "a.txt").unlink()
-    (folder / "b.txt").rename(folder / "e.txt")
+    for ending in ("txt", "png"):
+        (folder / f"b.{ending}").rename(folder / f"e.{ending}")
     (folder / "c_flux_te.npz").write_bytes((folder / "c_flux_te.npz").read_bytes()[:-999] + bytes(999))
     assert "1 encoded, 1 already done" in run("--dtype", "fp16")[1]
     assert {path.name[0] for path in folder.glob("*_flux_te.npz")} == set("cdeg")

@@ -39,10 +39,10 @@ def onednn_rows(monkeypatch):
     """The rows of each of MATRICES' tiles that oneDNN was given."""
     seen, by_onednn = [], cpu_matmul._by_onednn
 
-    def recorded(matrix, columns):
+    def recorded(x, matrix):
         if matrix.shape[1] == 96:
             seen.append(len(matrix))
-        return by_onednn(matrix, columns)
+        return by_onednn(x, matrix)
 
     monkeypatch.setattr(cpu_matmul, "_by_onednn", recorded)
     return seen
@@ -57,10 +57,10 @@ def check(matmul, rows):
 @needs_onednn
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("rows", [9, 77, 300])
-def test_onednn_takes_every_row_of_the_tall_matrices(matmul, onednn_rows, rows, mode):
+def test_onednn_takes_every_row(matmul, onednn_rows, rows, mode):
     with mode():
         check(matmul, rows)
-    assert sum(onednn_rows) == 1300 + 700
+    assert sum(onednn_rows) == 1300 + 700 + 200
 
 
 @needs_onednn
@@ -85,18 +85,18 @@ def test_only_amd_gets_the_small_tile(is_amd, elements, monkeypatch):
     monkeypatch.setattr(cpu_matmul, "_is_amd", lambda: is_amd)
     monkeypatch.setattr(cpu_matmul, "has_avx512", lambda: False)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    assert cpu_matmul.tile_elements(48, 4096, 4096) == elements
+    assert cpu_matmul.tile_elements(48, 4096) == elements
 
 
-def absent(matrix, columns):
+def absent(x, matrix):
     raise AttributeError("'mkldnn' object has no attribute '_linear_pointwise'")
 
 
-def ignoring_strides(matrix, columns):
-    return matrix @ columns.reshape(columns.shape[::-1]).T
+def untransposed(x, matrix):
+    return x @ matrix.reshape(matrix.shape[::-1])
 
 
-@pytest.mark.parametrize("operator", [absent, ignoring_strides])
+@pytest.mark.parametrize("operator", [absent, untransposed])
 def test_another_torch_whose_operator_is_gone_or_differs(matmul, operator, monkeypatch):
     monkeypatch.setattr(cpu_matmul, "_by_onednn", operator)
     check(matmul, 77)

@@ -77,10 +77,10 @@ def test_a_kernel_that_passes_its_trial_overflows_at_no_other_shape(name, rows):
     needs(name)
     for height, length in ((16, 16), (50, 4096), (2048, 256)):
         matrix = torch.tensor([127, -128], dtype=torch.int8).repeat(height // 2)[:, None].repeat(1, length)
-        columns = torch.ones(length, rows) * torch.tensor([1.0, -3.0]).repeat(rows)[:rows]
-        kernel = getattr(kernels, name)(columns, height, Scratch(columns.device))
+        x = torch.ones(rows, length) * torch.tensor([1.0, -3.0]).repeat(rows)[:rows, None]
+        kernel = getattr(kernels, name)(x, height, Scratch(x.device))
         kernel.multiply(matrix)
-        assert_close(kernel.result(), (matrix.double() @ columns.double()).T, 1e-6)
+        assert_close(kernel.result, x.double() @ matrix.double().T, 1e-6)
 
 
 def test_slices_are_as_exact_as_float32_even_beside_an_outlier(layers):
@@ -122,9 +122,9 @@ def test_the_arithmetic_that_each_precision_may_take(layers, quick, numerics, fo
     assert name == arithmetic and (error < 2e-6 if name == "float32" else 1e-4 < error < 5e-3)
 
 
-def saturating(matrix, columns):
-    """As AVX2's instruction adds: unsigned weights, and each two products in 16 bits."""
-    pairs = (matrix.int() + 128)[:, :, None] * columns.int()
+def saturating(x, columns):
+    """As AVX2's instruction adds: one side unsigned, and each two products in 16 bits."""
+    pairs = (x.int() + 128)[:, :, None] * columns.int()
     return pairs.unflatten(1, (-1, 2)).sum(2).clamp(-32768, 32767).sum(1) - 128 * columns.int().sum(0)
 
 
@@ -151,9 +151,9 @@ matrix, x, errors = torch.randint(-128, 128, (512, 1024), dtype=torch.int8), tor
 for name in ("Int8", "Int8InSlices", "Int8WithoutVnni", "Int8ByBFloat16", "BFloat16"):
     for rows, trial in ((1, 1), (64, 48)):
         if kernel_choice.adds_up(kind := getattr(kernels, name), trial):
-            (kernel := kind(x[:rows].T, 512, Scratch(x.device))).multiply(matrix)
+            (kernel := kind(x[:rows], 512, Scratch(x.device))).multiply(matrix)
             expected = x[:rows] @ matrix.float().T
-            errors[f"{name} {rows}"] = ((kernel.result() - expected).norm() / expected.norm()).item()
+            errors[f"{name} {rows}"] = ((kernel.result - expected).norm() / expected.norm()).item()
 print(json.dumps(errors))
 """
 
@@ -174,6 +174,6 @@ def test_the_cache_and_the_report_tell_the_arithmetic_apart(shallow):
     with quickest_at("BFloat16"):
         rounded = encode("fast")
         assert torch.equal(encode("auto").cond, exact) and not torch.equal(rounded.cond, exact)
-        assert "bf16 products" in rounded.report and "cache hit" in encode("fast").report
+        assert "bf16 arithmetic" in rounded.report and "cache hit" in encode("fast").report
     elsewhere = encode("fast")  # the same cache, on a processor with no bf16
-    assert torch.equal(elsewhere.cond, exact) and "float32 products" in elsewhere.report
+    assert torch.equal(elsewhere.cond, exact) and "float32 arithmetic" in elsewhere.report

@@ -170,9 +170,9 @@ class Format(ABC):
         """A factor for each column, which belongs to the layer's input and which decoding folds into the weight."""
         return None
 
-    def for_matmul(self, columns: torch.Tensor, tile: Tile) -> tuple["Format", torch.Tensor]:
-        """A format for the same tiles, and other columns, whose product is the same and costs less. `tile` is any."""
-        return self, columns
+    def for_matmul(self, x: torch.Tensor, tile: Tile) -> tuple["Format", torch.Tensor]:
+        """A format for the same tiles, and another input, whose product is the same and costs less. `tile` is any."""
+        return self, x
 
     def fitted(self, shape: tuple[int, ...]) -> "Format":
         """Without its padding, if this format pads a tensor of that shape to this one's."""

@@ -83,10 +83,10 @@ class Ggml(Format):
     def decodes_on_device(self) -> bool:
         return self.stored.dtype in _IN_TORCH
 
-    def for_matmul(self, columns: torch.Tensor, tile: Tile) -> tuple[Format, torch.Tensor]:
+    def for_matmul(self, x: torch.Tensor, tile: Tile) -> tuple[Format, torch.Tensor]:
         if self.stored.dtype not in _IN_LOOKUP_ORDER:
-            return self, columns
-        return replace(self, columns_are_reordered=True), small_blocks.to_lookup_order(columns)
+            return self, x
+        return replace(self, columns_are_reordered=True), small_blocks.to_lookup_order(x)
 
     def unpack(self, tile: Tile, scratch: Scratch) -> Tile:
         """The first half of decoding. `decode` takes any rows of the result, until the next call."""

@@ -55,13 +55,10 @@ class Nvfp4(BlockScaled):
             scales.append(self.smoothing.floats(files))
         return Tile(self.stored.rows(files, start, stop), tuple(scales))
 
-    def for_matmul(self, columns: torch.Tensor, tile: Tile) -> tuple[Format, torch.Tensor]:
-        if self.smoothing is None:
-            return self, columns
-        smoothing = tile.scales[2][:, None]
-        if len(smoothing) != len(columns):  # the weight still has its padding
-            return self, columns
-        return replace(self, smoothing=None), (columns * smoothing).to(columns.dtype)
+    def for_matmul(self, x: torch.Tensor, tile: Tile) -> tuple[Format, torch.Tensor]:
+        if self.smoothing is None or len(tile.scales[2]) != x.shape[1]:  # in the second case, it still has its padding
+            return self, x
+        return replace(self, smoothing=None), x * tile.scales[2]
 
     def decode(self, tile: Tile, out: torch.Tensor, scratch: Scratch) -> RowScale:
         scales = scratch.get("block scales", torch.float32, *tile.scales[0].shape)

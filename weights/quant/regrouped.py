@@ -32,9 +32,9 @@ class Regrouped(Format):
     def decodes_on_device(self) -> bool:
         return self.source.decodes_on_device
 
-    def for_matmul(self, columns: torch.Tensor, tile: Tile) -> tuple[Format, torch.Tensor]:
+    def for_matmul(self, x: torch.Tensor, tile: Tile) -> tuple[Format, torch.Tensor]:
         """Reorder the input, which is far smaller."""
-        as_stored = columns.unflatten(0, (self.groups, self.heads_each, -1)).transpose(0, 1).flatten(0, 2)
+        as_stored = x.unflatten(1, (self.groups, self.heads_each, -1)).transpose(1, 2).flatten(1)
         return self.source.for_matmul(as_stored, tile)
 
     def read(self, files: Files, start: int, stop: int) -> Tile:

@@ -44,10 +44,10 @@ class Rotated(Format):
     def _unturned(self) -> Format:
         return replace(self, input_is_rotated=True)
 
-    def for_matmul(self, columns: torch.Tensor, tile: Tile) -> tuple[Format, torch.Tensor]:
+    def for_matmul(self, x: torch.Tensor, tile: Tile) -> tuple[Format, torch.Tensor]:
         """Rotate the input. Rotating the weight would cost as much as a product with `rotation` columns."""
-        rotated = columns.T.reshape(-1, self.rotation) @ _hadamard(self.rotation, columns.device)
-        return self._unturned, rotated.view(columns.shape[::-1]).T
+        rotated = x.reshape(-1, self.rotation) @ _hadamard(self.rotation, x.device)
+        return self._unturned, rotated.view(x.shape)
 
     def decode(self, tile: Tile, out: torch.Tensor, scratch: Scratch) -> RowScale:
         if self.input_is_rotated:

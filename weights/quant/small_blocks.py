@@ -71,9 +71,9 @@ def _iq4_levels(part: torch.Tensor, scratch: Scratch) -> torch.Tensor:
     return found.view(torch.int8)
 
 
-def to_lookup_order(columns: torch.Tensor) -> torch.Tensor:
-    """The other side of a product, with its rows in the order of IQ4's values: 0, 1, 16, 17, 2, 3, 18, 19 and so on."""
-    return columns.unflatten(0, (-1, 2, 8, 2)).transpose(1, 2).flatten(0, 3)
+def to_lookup_order(x: torch.Tensor) -> torch.Tensor:
+    """The input of a product, with its columns in the order of IQ4's values: 0, 1, 16, 17, 2, 3, 18, 19 and so on."""
+    return x.unflatten(1, (-1, 2, 8, 2)).transpose(2, 3).flatten(1)
 
 
 def from_lookup_order(values: torch.Tensor) -> torch.Tensor:

@@ -164,7 +164,7 @@ class Streaming:
             return F.linear(x, weights.tensor(key).to(x.dtype), bias)
         if out is None:
             out = weights.matmul(x, key, some)
-        return (out if bias is None else out + bias).to(x.dtype).contiguous()
+        return (out if bias is None else out + bias).to(x.dtype)
 
     def linear(self, x: torch.Tensor, key: str, bias: torch.Tensor | None, some: range | None = None) -> torch.Tensor:
         """Return the layer's output, or that of `some` of its rows."""
