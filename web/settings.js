@@ -33,6 +33,12 @@ const SETTINGS = {
       ...toggle(false),
       isServers: true,
     },
+    Fast: {
+      name: "Use the CPU's quickest arithmetic. Results differ from ComfyUI's by about 1 to 2%",
+      tooltip: "For encoders that run on a CPU with quicker arithmetic to offer. It has no effect on a GPU.",
+      ...toggle(false),
+      isServers: true,
+    },
     EncodeAhead: {
       name: "Encode queued prompts while the encoder is on the GPU",
       tooltip:
