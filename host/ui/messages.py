@@ -53,7 +53,7 @@ class Run:
 _lock = threading.RLock()  # nodes write from the executor's thread, and the page reads from the server's
 _numbers = itertools.count()
 _runs: dict[str, Run] = {}  # by id, the oldest first
-_by_signature = LRU(lambda: MAX_MESSAGES)
+_by_signature = LRU(lambda: MAX_MESSAGES)  # the messages for these inputs, the newest first
 
 
 def note_run() -> Run:
@@ -92,7 +92,9 @@ def on_node() -> Iterator[Message]:
         node_id = current_run().dynprompt.get_real_node_id(context.node_id)  # nodes can expand into others
         if node_id not in run.messages:
             run.messages[node_id] = Message(run.number)
-            _by_signature.put(run.job.signature(node_id), run.messages[node_id], 1)
+            signature = run.job.signature(node_id)
+            earlier = _by_signature.get(signature) or ()
+            _by_signature.put(signature, (run.messages[node_id], *earlier[:MAX_RUNS]), 1)
         yield run.messages[node_id]
     server.send_sync("triptych.messages", {"prompt_id": context.prompt_id}, server.client_id)
 
@@ -151,8 +153,8 @@ def _contents(run: Run, is_finished: bool) -> Iterator[tuple[str, dict[str, Any]
     """Yield each node's message in this run, or else the one that came with the result that ComfyUI reuses."""
     job = run.job if is_finished or run.messages else run.as_job()
     for node_id in run.graph:
-        message = run.messages.get(node_id) or _by_signature.get(job.signature(node_id))
-        if message is not None and message.run_number <= run.number:
+        until_then = (one for one in _by_signature.get(job.signature(node_id)) or () if one.run_number <= run.number)
+        if message := run.messages.get(node_id) or next(until_then, None):
             yield node_id, _content(message, has_run=node_id in run.messages)
 
 

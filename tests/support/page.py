@@ -34,7 +34,7 @@ window.badgeOn = (node) => [...document.querySelectorAll(".triptych-badge")].fin
 });
 window.badgeOf = (title) => badgeOn(titled(title));
 // By node, its box in the graph's own units, and its widgets.
-window.layout = () => Object.fromEntries(app.graph.nodes.map((node) => {
+window.layout = () => Object.fromEntries(app.canvas.graph.nodes.map((node) => {
   const drawn = LiteGraph.vueNodesMode && document.querySelector(`.lg-node[data-node-id="${node.id}"]`);
   const size = drawn ? [drawn.offsetWidth, drawn.offsetHeight] : [node.size[0], node.size[1] + 30];
   return [node.id, { box: [...node.pos, ...size], widgets: node.widgets?.map(({ name }) => name) ?? [] }];
@@ -161,7 +161,9 @@ class Page:
     def menu(self, title, entry):
         """Choose this in the node's menu."""
         script = """([title, entry]) => {
-          app.canvas.getNodeMenuOptions(titled(title)).find((one) => one?.content === entry).callback();
+          const node = titled(title);
+          const chosen = app.canvas.getNodeMenuOptions(node).find((one) => one?.content === entry);
+          chosen.callback(chosen, {}, null, null, node);
         }"""
         self.ask(script, [title, entry])
 
@@ -220,7 +222,7 @@ class Page:
         """Turn the switches off, close what is open, and leave one workflow's tab."""
         self.browser.keyboard.press("Escape")
         self.browser.mouse.move(0, 0)
-        for switch in ("Triptych.ReplaceLoaders", "Triptych.ReplaceGgufLoaders"):
+        for switch in ("Triptych.ReplaceLoaders", "Triptych.ReplaceGgufLoaders", "Triptych.Fast"):
             self.setting(switch, False)
         self.close_other_workflows()
 

@@ -13,7 +13,7 @@ from support import ggufs
 from support.server import serving
 
 GGUF_PACK = Path(os.environ.get("COMFYUI_PACKS", Path.home() / "comfy-packs")) / "ComfyUI-GGUF"
-QWEN, JUNK = "thin_qwen3_4b.safetensors", "junk.safetensors"
+QWEN, JUNK = "thin_qwen_3_4b.safetensors", "junk.safetensors"
 
 
 def _write_t5_as_gguf(folder):

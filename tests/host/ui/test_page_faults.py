@@ -3,6 +3,8 @@
 from contextlib import contextmanager
 
 import pytest
+import torch
+from safetensors.torch import save_file
 from test_page import COMPUTED, LOST, MARKUP, REPORT, WRONG_FILE, build, popup
 
 import diffusion_headers
@@ -81,10 +83,10 @@ def test_a_corrected_error_does_not_come_back_from_another_tab(either_page):
     page.shows("loader", WRONG_FILE)
     with page.second_tab() as other:
         other.shows("loader", WRONG_FILE)
+        build(other, "<lora:x:1>")  # first, since leaving a workflow overwrites the draft that both tabs share
         page.set("loader", "name", "clip_l.safetensors")
         page.run()
         page.shows("loader", REPORT)
-        build(other, "<lora:x:1>")
         other.run()
         other.shows("stock", "Load LoRA", without=[LOST])
     page.reload()
@@ -120,7 +122,8 @@ def test_a_message_goes_once_its_nodes_inputs_differ(either_page):
 
 
 def test_a_misfit_goes_once_another_diffusion_model_is_chosen(page):
-    diffusion_headers.write(page.server.base / "models/diffusion_models/anima.safetensors")
+    zeros = {key: torch.zeros(shape).half() for key, shape in diffusion_headers.model_for("anima")[1].items()}
+    save_file(zeros, page.server.base / "models/diffusion_models/anima.safetensors")
     page.build(
         loader=("TriptychLoadCLIP", [0, 100], {"clip_name": QWEN, "type": "lumina2"}),
         model=("UNETLoader", [0, 450], {"unet_name": "anima.safetensors"}),
@@ -162,9 +165,10 @@ def test_loader_and_prompt_agree_and_a_collapsed_loader_shows_its_notice(either_
     page.run()
     page.ask("() => { titled('loader').collapse() }")
     page.until("boxOf(titled('loader')).height < 60")
-    page.shows("loader", "is Qwen3-4B", badge=r"^Set type to lumina2 for Z-Image[^.]*(\.\S[^.]*)*\. [^ ]+ is [^:]*\.$")
+    page.shows("loader", "is Qwen3-4B", badge="^Set type to ")
     page.badge("loader").hover()
-    assert "Set type to lumina2" in popup(page).inner_text()
+    advice, cause = popup(page).locator(".triptych-notice").inner_text().split(". ")
+    assert "lumina2 for Z-Image" in advice and "stable_diffusion" in cause
 
 
 def test_views_take_the_room_and_stay_out_of_the_side_panel(either_page):

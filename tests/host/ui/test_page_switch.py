@@ -40,11 +40,11 @@ def build(page, loaders):
     page.build(**nodes, picture=("SaveImage", [3400, 700], {"images": ["empty", 0]}))
 
 
-def results(entry):
+def results(entry, loaders=LOADERS):
     """By the loader's title."""
     titles = {key: one["_meta"]["title"] for key, one in entry["prompt"][2].items()}
     saved = {titles[key]: output["path"][0] for key, output in entry["outputs"].items() if "path" in output}
-    return {title: torch.load(saved[f"{title} saved"], weights_only=False)[0][0] for title in LOADERS}
+    return {title: torch.load(saved[f"{title} saved"], weights_only=False)[0][0] for title in loaders}
 
 
 def assert_alike(ours, stocks):
@@ -100,6 +100,34 @@ def test_every_loader_and_then_a_restart(page, new_served, shallow, tmp_path):
         assert_alike(results(entry := server.queue(graph)), expected)
         messages = server.ask(f"/triptych/messages/{entry['prompt'][1]}")["nodes"]
         assert [messages[key]["badge"] for key in graph if "text" in graph[key]["_meta"]["title"]] == ["cached"] * 3
+
+
+def test_the_toggle_for_fast_arithmetic(page):
+    def run():
+        return results(page.run(), ["checkpoint"])["checkpoint"]
+
+    page.setting(SWITCHES[0], True)
+    build(page, ["checkpoint"])
+    page.set("checkpoint text", "text", "a quick hare")
+    exact = run()
+    page.shows("checkpoint text", "float32 products", badge=COMPUTED)
+
+    with settings_dialog(page) as dialog:
+        toggle = dialog.get_by_role("switch", name="Use the CPU's quickest arithmetic")
+        assert not toggle.is_checked()
+        with page.browser.expect_response(lambda one: "/settings" in one.url and one.request.method == "POST"):
+            toggle.click()
+    fast = run()
+    page.settle()
+    page.shows("checkpoint text", " products", badge=COMPUTED)
+    if "bf16" in page.ask("badgeOf('checkpoint text').textContent"):  # not every CPU has anything quicker
+        assert 1e-4 < error(fast, exact) < 5e-2
+    else:
+        assert torch.equal(fast, exact)
+
+    page.setting("Triptych.Fast", False)
+    assert torch.equal(run(), exact)
+    page.shows("checkpoint text", badge="^cached$")
 
 
 def test_the_settings_dialog(page):

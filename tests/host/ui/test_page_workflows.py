@@ -18,14 +18,18 @@ FIX_SEEDS = """() => {
   const widgets = everyNode(app.rootGraph).flatMap((node) => node.widgets ?? []);
   for (const widget of widgets) if (widget.value === "randomize") widget.value = "fixed";
 }"""
-HAS_BADGE = """(kind) => app.graph.nodes.some((node) => badgeOn(node)?.dataset.kind === kind)"""
+HAS_BADGE = """(kind) => app.canvas.graph.nodes.some((node) => badgeOn(node)?.dataset.kind === kind)"""
 
 
-def most_used_templates(comfy, server):
-    """The ten most used templates that have a text encoder, and whose nodes this ComfyUI all has."""
+def templates_folder(comfy):
     folder = next(Path(comfy).glob(".venv/**/site-packages/comfyui_workflow_templates_json/templates"), None)
     if folder is None:
         pytest.skip("this ComfyUI lacks the package comfyui-workflow-templates-json")
+    return folder
+
+
+def most_used_templates(folder, server):
+    """The ten most used templates that have a text encoder, and whose nodes this ComfyUI all has."""
     index, known = json.loads((folder / "index.json").read_bytes()), server.ask("/object_info").keys()
     uses = {one["name"]: one.get("usage", 0) for group in index for one in group["templates"]}
 
@@ -92,7 +96,7 @@ def overlapping(layout):
 def test_a_notice_and_an_error_change_no_node(either_page, new_served):
     page = either_page
     page.setting("Triptych.ReplaceLoaders", True)
-    templates = most_used_templates(new_served, page.server)
+    templates = most_used_templates(templates_folder(new_served), page.server)
     assert len(templates) == 10 and "image_z_image_turbo" in [path.stem for path in templates]
     for path in (*EXAMPLES, *templates):
         page.load(json.loads(path.read_bytes()))
@@ -107,3 +111,17 @@ def test_a_notice_and_an_error_change_no_node(either_page, new_served):
             assert page.ask("layout()") == layout, (path.stem, kind)
             assert page.ask("app.rootGraph.serialize()") == saved, (path.stem, kind)
         page.close_other_workflows()
+
+
+def test_the_z_image_templates_loader_keeps_its_size_inside_its_subgraph(either_page, new_served):
+    page = either_page
+    page.setting("Triptych.ReplaceLoaders", True)
+    page.load(json.loads((templates_folder(new_served) / "image_z_image_turbo.json").read_bytes()))
+    page.ask("() => { const box = app.graph.nodes.find((n) => n.subgraph); app.canvas.openSubgraph(box.subgraph, box) }")
+    page.settle()
+    layout = page.ask("layout()")
+    with running_only(page, lambda graph: text_side(graph, is_faulty=False)):
+        page.run()
+    page.until("badgeOn(app.canvas.graph.nodes.find((node) => node.type === 'CLIPLoader'))")
+    page.until(HAS_BADGE, "notice")
+    assert page.ask("layout()") == layout
