@@ -18,6 +18,12 @@ FIX_SEEDS = """() => {
   const widgets = everyNode(app.rootGraph).flatMap((node) => node.widgets ?? []);
   for (const widget of widgets) if (widget.value === "randomize") widget.value = "fixed";
 }"""
+# In Nodes 2.0, ComfyUI itself puts a bar that says "Error" under any node that has failed.
+CLEAR_COMFYUIS_ERROR = """async () => {
+  const stores = document.querySelector("#vue-app").__vue_app__.config.globalProperties.$pinia._s;
+  stores.get("executionError").clearExecutionStartErrors();
+  for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame);
+}"""
 HAS_BADGE = """(kind) => app.canvas.graph.nodes.some((node) => badgeOn(node)?.dataset.kind === kind)"""
 
 
@@ -108,6 +114,10 @@ def test_a_notice_and_an_error_change_no_node(either_page, new_served):
                 status = page.run()["status"]
             assert status["status_str"] == ("error" if is_faulty else "success"), (path.stem, status)
             page.until(HAS_BADGE, kind)
+            if is_faulty:
+                assert path in templates or overlapping(page.ask("layout()")) == [], path.stem
+                page.ask(CLEAR_COMFYUIS_ERROR)
+                assert page.ask(HAS_BADGE, kind)
             assert page.ask("layout()") == layout, (path.stem, kind)
             assert page.ask("app.rootGraph.serialize()") == saved, (path.stem, kind)
         page.close_other_workflows()
