@@ -160,12 +160,9 @@ class Page:
 
     def menu(self, title, entry):
         """Choose this in the node's menu."""
-        script = """([title, entry]) => {
-          const node = titled(title);
-          const chosen = app.canvas.getNodeMenuOptions(node).find((one) => one?.content === entry);
-          chosen.callback(chosen, {}, null, null, node);
-        }"""
-        self.ask(script, [title, entry])
+        box = self.ask("(title) => boxOf(titled(title)).toJSON()", title)
+        self.browser.mouse.click(box["right"] - 40, box["top"] + 15, button="right")
+        self.browser.get_by_role("menuitem", name=entry).click()
 
     def screenshot(self, name):
         """Into TRIPTYCH_SCREENSHOTS, if that is set."""

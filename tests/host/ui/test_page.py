@@ -13,6 +13,7 @@ PROMPT = "a (red:1.4) fox asleep in the (snow:0.7), 狐"
 MARKUP = "<img src=x onerror=window.hacked=1>"
 REPORT, WRONG_FILE, LOST = "CLIP-L, 3 blocks, F16", "clip_g.safetensors holds CLIP-G", "these weights were lost"
 COMPUTED = r"^\d+(\.\d+)? s$"
+HAS_LIGHT_TEXT = "getComputedStyle(badgeOf('loader').firstChild).color.match(/[0-9]+/)[0] > 128"
 FIELDS = [f"{part}_{name}" for part in ("clip_l", "clip_g", "t5", "llm") for name in ("text", "strength")]
 # The canvas has no elements, so there it is the rows that the node draws.
 SEEN_FIELDS = """(names) => {
@@ -79,7 +80,7 @@ def test_a_badge_and_its_popup(either_page):
     assert MARKUP in page.ask("() => navigator.clipboard.readText()")
     for theme in ("light", "dark"):
         page.setting("Comfy.ColorPalette", theme)
-        page.until("(isDark) => !!document.querySelector('.dark-theme, .dark') === isDark", theme == "dark")
+        page.until(f"(isDark) => ({HAS_LIGHT_TEXT}) === isDark", theme == "dark")
         assert 4.5 <= page.contrast() <= 21
     mouse.click(500, 700)
     assert popup(page).count() == 0
