@@ -242,8 +242,10 @@ def opened(server, **options):
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=[*_QUIET, *_LOOPBACK_ONLY, _WITH_GC])
-        context = browser.new_context(**{"viewport": {"width": 1280, "height": 800}, **options}, reduced_motion="reduce")
-        context.set_default_timeout(int(os.environ.get("PT", 60_000)))
+        context = browser.new_context(
+            **{"viewport": {"width": 1280, "height": 800}, **options}, reduced_motion="reduce"
+        )
+        context.set_default_timeout(60_000)
         context.add_init_script(_HELPERS)
         # A first visit would open the template browser.
         server.ask("/settings", {**_LESS_DRAWING, "Comfy.TutorialCompleted": True})

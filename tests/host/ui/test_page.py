@@ -237,6 +237,8 @@ def test_from_the_template_browser_to_a_run(page):
     page.set("Triptych Inspect", "text", PROMPT)
     page.run()
     page.view_shows("Triptych Inspect", "red ×1.4", 'T5-XXL cannot read "狐"')
+    page.look_at_origin()  # from afar, ComfyUI draws no text
+    page.browser.locator(".triptych-token").first.wait_for()
     assert page.browser.locator(".triptych-token", has_text="red ×1.4").count() == 3
     assert page.browser.locator(".triptych-token", has_text="狐").all_text_contents() == ["狐"] * 3
     page.shows("Triptych Load T5-XXL", "T5-XXL, 3 blocks, F16")

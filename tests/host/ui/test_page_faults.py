@@ -57,7 +57,11 @@ def test_prompts_that_were_encoded_with_an_earlier_one(either_page):
         ran, waited = sorted(texts, key=lambda title: page.badge(title).inner_text())  # ComfyUI picks their order
         page.shows(ran, "held by ComfyUI", "Also encoded 1 upcoming prompt", badge=COMPUTED)
         page.shows(waited, "encoded with an earlier prompt", without=["cache hit"])
-        assert totals() | {"entries": 0, "bytes": 0} == before | {"entries": 0, "bytes": 0, "calls": before["calls"] + 2}
+        assert totals() | {"entries": 0, "bytes": 0} == before | {
+            "entries": 0,
+            "bytes": 0,
+            "calls": before["calls"] + 2,
+        }
         assert page.ask("layout()") == nodes and "Also encod" not in page.browser.locator("body").inner_text()
 
         for text in ("a dog", texts[waited]):

@@ -127,7 +127,9 @@ def test_the_z_image_templates_loader_keeps_its_size_inside_its_subgraph(either_
     page = either_page
     page.setting("Triptych.ReplaceLoaders", True)
     page.load(json.loads((templates_folder(new_served) / "image_z_image_turbo.json").read_bytes()))
-    page.ask("() => { const box = app.graph.nodes.find((n) => n.subgraph); app.canvas.openSubgraph(box.subgraph, box) }")
+    page.ask(
+        "() => { const box = app.graph.nodes.find((n) => n.subgraph); app.canvas.openSubgraph(box.subgraph, box) }"
+    )
     page.settle()
     layout = page.ask("layout()")
     with running_only(page, lambda graph: text_side(graph, is_faulty=False)):
