@@ -34,7 +34,7 @@ window.badgeOn = (node) => [...document.querySelectorAll(".triptych-badge")].fin
 });
 window.badgeOf = (title) => badgeOn(titled(title));
 // By node, its box in the graph's own units, and its widgets.
-window.layout = () => Object.fromEntries(app.graph.nodes.map((node) => {
+window.layout = () => Object.fromEntries(app.canvas.graph.nodes.map((node) => {
   const drawn = LiteGraph.vueNodesMode && document.querySelector(`.lg-node[data-node-id="${node.id}"]`);
   const size = drawn ? [drawn.offsetWidth, drawn.offsetHeight] : [node.size[0], node.size[1] + 30];
   return [node.id, { box: [...node.pos, ...size], widgets: node.widgets?.map(({ name }) => name) ?? [] }];
@@ -160,10 +160,9 @@ class Page:
 
     def menu(self, title, entry):
         """Choose this in the node's menu."""
-        script = """([title, entry]) => {
-          app.canvas.getNodeMenuOptions(titled(title)).find((one) => one?.content === entry).callback();
-        }"""
-        self.ask(script, [title, entry])
+        box = self.ask("(title) => boxOf(titled(title)).toJSON()", title)
+        self.browser.mouse.click(box["right"] - 40, box["top"] + 15, button="right")
+        self.browser.get_by_role("menuitem", name=entry).click()
 
     def screenshot(self, name):
         """Into TRIPTYCH_SCREENSHOTS, if that is set."""
@@ -220,7 +219,7 @@ class Page:
         """Turn the switches off, close what is open, and leave one workflow's tab."""
         self.browser.keyboard.press("Escape")
         self.browser.mouse.move(0, 0)
-        for switch in ("Triptych.ReplaceLoaders", "Triptych.ReplaceGgufLoaders"):
+        for switch in ("Triptych.ReplaceLoaders", "Triptych.ReplaceGgufLoaders", "Triptych.Fast"):
             self.setting(switch, False)
         self.close_other_workflows()
 
@@ -243,8 +242,10 @@ def opened(server, **options):
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=[*_QUIET, *_LOOPBACK_ONLY, _WITH_GC])
-        context = browser.new_context(**{"viewport": {"width": 1280, "height": 800}, **options}, reduced_motion="reduce")
-        context.set_default_timeout(int(os.environ.get("PT", 60_000)))
+        context = browser.new_context(
+            **{"viewport": {"width": 1280, "height": 800}, **options}, reduced_motion="reduce"
+        )
+        context.set_default_timeout(60_000)
         context.add_init_script(_HELPERS)
         # A first visit would open the template browser.
         server.ask("/settings", {**_LESS_DRAWING, "Comfy.TutorialCompleted": True})

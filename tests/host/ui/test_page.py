@@ -13,6 +13,7 @@ PROMPT = "a (red:1.4) fox asleep in the (snow:0.7), 狐"
 MARKUP = "<img src=x onerror=window.hacked=1>"
 REPORT, WRONG_FILE, LOST = "CLIP-L, 3 blocks, F16", "clip_g.safetensors holds CLIP-G", "these weights were lost"
 COMPUTED = r"^\d+(\.\d+)? s$"
+HAS_LIGHT_TEXT = "getComputedStyle(badgeOf('loader').firstChild).color.match(/[0-9]+/)[0] > 128"
 FIELDS = [f"{part}_{name}" for part in ("clip_l", "clip_g", "t5", "llm") for name in ("text", "strength")]
 # The canvas has no elements, so there it is the rows that the node draws.
 SEEN_FIELDS = """(names) => {
@@ -79,7 +80,7 @@ def test_a_badge_and_its_popup(either_page):
     assert MARKUP in page.ask("() => navigator.clipboard.readText()")
     for theme in ("light", "dark"):
         page.setting("Comfy.ColorPalette", theme)
-        page.until("(isDark) => !!document.querySelector('.dark-theme, .dark') === isDark", theme == "dark")
+        page.until(f"(isDark) => ({HAS_LIGHT_TEXT}) === isDark", theme == "dark")
         assert 4.5 <= page.contrast() <= 21
     mouse.click(500, 700)
     assert popup(page).count() == 0
@@ -236,6 +237,8 @@ def test_from_the_template_browser_to_a_run(page):
     page.set("Triptych Inspect", "text", PROMPT)
     page.run()
     page.view_shows("Triptych Inspect", "red ×1.4", 'T5-XXL cannot read "狐"')
+    page.look_at_origin()  # from afar, ComfyUI draws no text
+    page.browser.locator(".triptych-token").first.wait_for()
     assert page.browser.locator(".triptych-token", has_text="red ×1.4").count() == 3
     assert page.browser.locator(".triptych-token", has_text="狐").all_text_contents() == ["狐"] * 3
     page.shows("Triptych Load T5-XXL", "T5-XXL, 3 blocks, F16")
