@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import triptych
-from comfy_host import ROOT
+from support import archive
 from support.interface import RELEASED
 
 SCRIPT = Path(__file__).with_name("typed_script.py")
@@ -41,20 +41,23 @@ def run(*arguments, cwd):
     return done.stdout
 
 
+def url_of(source):
+    """Commit the folder and return its git URL. Without git, as is usual on Windows, pip is given the folder."""
+    if not shutil.which("git"):
+        return source.as_uri()
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for step in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+        run("git", *step, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
 class Installed:
     """A new environment with the wheel, which borrows this one's dependencies but not its editable install."""
 
     def __init__(self, folder):
-        source = folder / "source"
-        self.files = set(run("git", "ls-files", "-zco", "--exclude-standard", cwd=ROOT).split("\0"))
-        self.files = {name for name in self.files if (ROOT / name).is_file()}
-        for name in self.files:
-            (source / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, source / name)
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
-        for step in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
-            run("git", *step, cwd=source)
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", f"git+{source.as_uri()}", cwd=folder)
+        self.files = archive.names((".gitignore",))
+        source = archive.unpack(folder / "source", (".gitignore",))
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", url_of(source), cwd=folder)
         shutil.rmtree(source, ignore_errors=True)
         venv.create(folder / "env")
         scheme = "venv" if sys.version_info >= (3, 11) else sysconfig.get_default_scheme()
