@@ -36,7 +36,8 @@ set_up_pythons() {
   for name in python comfy-python; do
     micromamba create -y -q -p "$folder/$name.env" --platform win-64 -c conda-forge python=3.12
     cp scripts/wine/wine_gaps.py "$folder/$name.env/Lib/site-packages"
-    echo 'import wine_gaps' >"$folder/$name.env/Lib/site-packages/wine_gaps.pth"
+    # The tests' portable build reads only the first of these files, and the wheel's environment only the second.
+    echo 'import wine_gaps' | tee "$folder/$name.env/Lib/site-packages/"{wine_gaps.pth,sitecustomize.py} >/dev/null
     cp scripts/wine/launcher.sh "$folder/$name"
   done
 }
