@@ -33,6 +33,8 @@ set_up_pythons() {
   for name in comfy comfy-forks comfy-packs llama-src trainers; do # the tests look for these in the home folder
     ln -s "$HOME/$name" "$WINEPREFIX/drive_c/users/$(id -un)/$name"
   done
+  # Without this file, Ray asks the clouds' metadata servers where it runs, even with its usage statistics off.
+  echo '{}' >"$WINEPREFIX/drive_c/users/$(id -un)/ray_bootstrap_config.yaml"
   for name in python comfy-python; do
     micromamba create -y -q -p "$folder/$name.env" --platform win-64 -c conda-forge python=3.12
     cp scripts/wine/wine_gaps.py "$folder/$name.env/Lib/site-packages"
