@@ -78,7 +78,7 @@ main() {
   # With the checkout's own path, since Triptych is installed as a link to it.
   set_up packages "$PWD/pyproject.toml" requirements*.txt ${comfy_list:+"$comfy_list"} "${pack_lists[@]}"
   unset COMFYUI_PATH COMFYUI_FORKS COMFYUI_PACKS CHROMIUM TRIPTYCH_FLAX_PYTHON # these would name Linux's paths
-  "$folder/python" -m pytest "$@"
+  "$folder/python" -P -m pytest "$@" # -P, or our folders would hide the folders of tests that have their names
 }
 
 main "$@" </dev/null 2>&1 | cat # under Wine, Python's standard streams must be pipes or files
