@@ -29,7 +29,7 @@ def test_every_control_reaches_the_encoders(sd3, shallow, tmp_path, capsys):
     prompt = "[a] embedding:all fox in snow"
     status, _, err = run_cli(capsys, "encode", prompt, *options, "-o", tmp_path / "a.safetensors")
     expected = sd3.encode(prompt, "a1111", "a1111", {"t5": "a=狐"}, {"clip_g": 0.5}, 6)
-    assert status == 0 and err.count('Notice: T5-XXL cannot read "狐"') == 1
+    assert status == 0 and err.count('Notice: Use English words instead. T5-XXL cannot read "狐"') == 1
     assert_close(load_file(tmp_path / "a.safetensors")["cond"], expected.cond)
     assert "a:0.909091 | embedding:all" in run_cli(capsys, "encode", prompt, *options, "--tokens")[1]
 
@@ -99,7 +99,7 @@ def test_a_checkpoint_that_cannot_be_taken_whole_names_the_way_out(checkpoint, t
 
 @pytest.mark.parametrize("name", ["qwen3", "llama"])
 def test_a_missing_vocabulary_names_the_option(tiny, tmp_path, capsys, name):
-    with pytest.raises(triptych.TriptychError, match="no vocabulary.*tokenizer= in Python"):
+    with pytest.raises(triptych.TriptychError, match="with tokenizer=.*no vocabulary"):
         triptych.load(tiny.folder(name)).tokenize("fox")
     command = ["encode", "fox", "--encoder", tiny.folder(name)]
     assert "--tokenizer" in run_cli(capsys, *command)[2]

@@ -110,7 +110,7 @@ def test_an_embedding_for_several_encoders(sd3, tmp_path):
         ("a {red|grey} fox", "choice"),
         ("a <|endoftext|> b", "control token"),
         ("embedding:only_l:1.2 fox", 'Write "(embedding:only_l:1.2)"'),
-        ("blurry, (only_l:1.2), text", 'write "embedding:only_l"'),
+        ("blurry, (only_l:1.2), text", 'Write "embedding:only_l"'),
     ],
 )
 def test_one_notice_from_three_encoders(sd3, prompt, expected):

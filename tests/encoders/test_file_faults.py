@@ -225,7 +225,7 @@ def test_pickles_need_a_torch_that_opens_them_safely(tiny, tmp_path, monkeypatch
 def test_other_things_given_as_a_source(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr("model.safetensors", "x")
-    refused("Unpack it", tmp_path / "a.zip")
+    refused("Unpack the file", tmp_path / "a.zip")
     refused("holds no weight file", tmp_path)
     refused("is not there", tmp_path / "gone.safetensors")
     refused("must be a file", None)

@@ -147,7 +147,7 @@ def test_a_clip_l_whose_last_block_is_unusable(clip_l, tmp_path, fault):
     assert_close(out.cond, expected_rows(model, layer))
     assert not out.pooled.any() and bool(out.notices) == ("11" in fault)
     message = (
-        "12 blocks.*Last Layer node at -2|first in block 11"
+        "Last Layer node at -2.*12 blocks|first in block 11"
         if fault == "NaN"
         else f"of CLIP-L's 12 blocks.*clip skip of {layer}"
     )
@@ -320,8 +320,8 @@ def test_zeros_that_belong_there(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "key", "message"),
     [
-        ("clip", "v.blk.0.attn_k.weight", "vision tower .an mmproj file.*main GGUF"),
-        ("gemma3", "token_embd.weight", "gemma3.*Triptych Load CLIP"),
+        ("clip", "v.blk.0.attn_k.weight", "main GGUF.*vision tower .an mmproj file"),
+        ("gemma3", "token_embd.weight", "Triptych Load CLIP.*gemma3"),
         ("llama", "something.weight", "names such as .something.weight"),
     ],
 )

@@ -48,7 +48,7 @@ def test_in_or_beside_the_file(tiny, tmp_path, spiece, place):
 def test_another_models_vocabulary_is_not_taken(tiny, tmp_path):
     shutil.copy(tiny.folder("umt5") / "model.safetensors", tmp_path / "umt5.safetensors")
     shutil.copy(DATA / "spiece.model", tmp_path)
-    with pytest.raises(triptych.TriptychError, match=r"no vocabulary.*spiece.model as .*umt5.spiece.model"):
+    with pytest.raises(triptych.TriptychError, match=r"spiece.model as .*umt5.spiece.model.*no vocabulary"):
         triptych.load(tmp_path / "umt5.safetensors").tokenize("a")
     with pytest.raises(triptych.TriptychError, match="32000 tokens, but the model has only 300"):
         triptych.load(tmp_path / "umt5.safetensors", tokenizer=tmp_path / "spiece.model").tokenize("a")

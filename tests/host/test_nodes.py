@@ -68,8 +68,8 @@ def test_a_folder_that_links_to_itself_is_listed_once(comfy, tmp_path):
 
 def test_refusals(comfy, shallow):
     for name, kind, message in (
-        (shallow.name("l"), "TriptychLoadClipG", "holds CLIP-L, not CLIP-G.*the Triptych Load CLIP-L node"),
-        (shallow.name("umt5"), "TriptychLoadT5XXL", "UMT5-XXL, not T5-XXL.*wan"),
+        (shallow.name("l"), "TriptychLoadClipG", "the Triptych Load CLIP-L node.*holds CLIP-L, not CLIP-G"),
+        (shallow.name("umt5"), "TriptychLoadT5XXL", "wan.*UMT5-XXL, not T5-XXL"),
         ("google/flan-t5-small", "TriptychLoadEncoder", "not in models/text_encoders"),
         ("../loras/all.safetensors", "TriptychLoadEncoder", "not a name inside"),
         (str(shallow.path("l")), "TriptychLoadEncoder", "not a name inside"),
@@ -78,7 +78,7 @@ def test_refusals(comfy, shallow):
             load(name, kind)
     encoder = load(shallow.name("l"))
     for kind, inputs, message in (
-        ("TriptychSD3", {"clip_g": encoder}, "Connect it to clip_l"),
+        ("TriptychSD3", {"clip_g": encoder}, "Connect the encoder to clip_l"),
         ("TriptychSaveEncoder", {"encoder": encoder, "name": "../x", "format": "GGUF Q8_0"}, "not a name inside"),
         ("TriptychMakeSlider", {"encoder": encoder, "toward": "a", "away": "b", "name": "C:\\x"}, "not a name inside"),
         ("TriptychCombine", {"target": "raw", "clip_l": encoder, "template": "../../a.json#b"}, "must lie in"),

@@ -121,7 +121,7 @@ def test_what_cannot_be_given_is_an_error_only_if_it_is_used(new_comfy, shallow)
                 ("TriptychEncoderLayer", {"encoder": parts["llm"]}),
                 ("TriptychCompare", {"reference": parts["llm"], "other": parts["llm"]}),
             ):
-                with pytest.raises(TriptychError, match="cannot give .*no forward pass of its own.*Use the CLIP whole"):
+                with pytest.raises(TriptychError, match="Use the CLIP whole.*cannot give .*no forward pass of its own"):
                     run(name, **inputs)
     stock = both(shallow)[1]
     changed = stock.clone()

@@ -11,16 +11,16 @@ from support.checks import lint
 
 MISTAKES = [
     ("a (red:1.3 fox", 'lost: "red:1.3"'),
-    ("(smile, :3)", 'weight 3, not as a face. To keep the face, write "(smile, :3:1.1)"'),
+    ("(smile, :3)", 'Write "(smile, :3:1.1)" to keep the face. "(smile, :3)" is read as weight 3'),
     ("1girl, (open mouth, >:0)", "weight 0, not as a face"),
     ("fog:1.4", 'Write "(fog:1.4)"'),
     ("a lake, thick fog:1.4, dawn", 'Write "(fog:1.4)"'),
     ("(fog:1.4, rain:1.2)", 'Write "(fog:1.4)"'),
     ("(red:1.2:1.3) fox", "has two weights"),
     ("(red: 1.2 : 0.8)", "has two weights"),
-    ("embeddings:bad_hands", 'write "embedding:bad_hands"'),
-    ("fox, Embedding:bad_hands", 'write "embedding:bad_hands"'),
-    ("embedding：bad_hands", 'write "embedding:bad_hands"'),
+    ("embeddings:bad_hands", 'Write "embedding:bad_hands"'),
+    ("fox, Embedding:bad_hands", 'Write "embedding:bad_hands"'),
+    ("embedding：bad_hands", 'Write "embedding:bad_hands"'),
     ("(red:1.3 fox)", 'Write "(red:1.3)"'),
     ("（red：1.3) fox", 'Write "(red:1.3)"'),
     ("(red:1..3)", 'Write "(red:1.3)"'),
@@ -35,9 +35,9 @@ MISTAKES = [
     ("1.3::red fox::, snow", 'Write "(red fox:1.3)"'),
     ("{{{best quality}}}, fox", 'Write "(best quality:1.16)"'),
     ("fox::2 snow", 'Write "(fox:2)"'),
-    ("(aspect 16:10)", r'weight 10. To keep it as text, write "\(aspect 16:10\)"'),
+    ("(aspect 16:10)", r'"\(aspect 16:10\)" to keep it as text. "(aspect 16:10)" is read as weight 10'),
     ("(red:13)", "weight 13"),
-    ("saber_(fate), sword", r'write "saber_\(fate\)"'),
+    ("saber_(fate), sword", r'Write "saber_\(fate\)"'),
     ("a fox --ar 16:9 --v 6.1 --style raw", "Midjourney"),
     ("a __animals/wild__ in snow", "wildcard"),
     ("a {red|grey} fox", "choice"),
@@ -125,5 +125,5 @@ def test_the_official_templates_get_none():
 
 
 def test_and_after_a_bracket():
-    assert any(notice.startswith("AND is read as text") for notice in lint("[blurry] AND a castle", "a1111", True))
+    assert any("AND is read as text" in notice for notice in lint("[blurry] AND a castle", "a1111", True))
     assert len(lint("[blurry] AND a castle", "comfy", True)) == 2

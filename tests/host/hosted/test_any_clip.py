@@ -45,8 +45,8 @@ def test_one_mistake_gets_one_notice(comfy, shallow):
         ("a </s> b", "control token"),
         ("embedding:gone", "no such file"),
         ("embedding:sd2", "fits no connected encoder"),
-        ("fox,embedding:all", "Put a space before it"),
-        ("blurry, only_l", 'write "embedding:only_l"'),
+        ("fox,embedding:all", "Put a space before the embedding"),
+        ("blurry, only_l", 'Write "embedding:only_l"'),
         ("embedding:l_and_t5", "gives nothing to"),
     ):
         (notice,) = notices(clip, prompt)

@@ -92,6 +92,6 @@ def test_its_queued_prompts_are_encoded_while_it_is_on_the_gpu(new_comfy, shallo
         with hosted.switch_on(), on_a_small_gpu() as gpu:
             done = gpu.queue.run(*graphs)
         assert gpu.evictions == 1
-        assert [job.messages["yes"]["report"][0] for job in done[1:]] == ["CLIP-L + CLIP-G: cache hit"] * 3
+        assert [job.messages["yes"]["badge"] for job in done[1:]] == ["encoded earlier"] * 3
         for job, text in zip(done, IDEAS, strict=True):
             assert_same(job.values["yes"][0], encode(stocks, text))

@@ -35,12 +35,13 @@ def saved(folder, state, name="a.safetensors"):
     return f"{folder.name}/{name}"
 
 
-def every_way(kind, *names):
+def every_way(kind, *names, stock_can_hold=True):
     """Triptych Load CLIP, streamed and held by ComfyUI if it can be, and stock's loader with the switch on."""
     for load in (partial(hosted_kinds.ours, weights="stock"), hosted_kinds.ours, hosted.switched):
         with hosted.logged() as logged:
             clip = load(kind, list(names))
-        assert logged == []
+        is_refused = isinstance(load, partial) and not stock_can_hold
+        assert ["is streamed, not held by ComfyUI" in notice for notice in logged] == ([True] if is_refused else [])
         with mock.patch.dict(os.environ, TRIPTYCH_CACHE_DIR="off"):  # so that each computes its own result
             hosted.restart()
             yield clip
@@ -163,7 +164,7 @@ def test_other_quantisers(new_comfy, shallow, name, format):
             hosted.stock(kind, [saved(folder, values, "b.safetensors")]),
             "image" if format == "fp8" else "text",
         )
-        for clip in every_way(kind, saved(folder, tensors)):
+        for clip in every_way(kind, saved(folder, tensors), stock_can_hold=False):
             assert_same(use(kind, clip, input), use(kind, stock, input))
 
 

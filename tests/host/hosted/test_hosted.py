@@ -214,7 +214,7 @@ def test_checkpoints_and_other_containers_in_any_mix(new_comfy, shallow, weights
         other = saved(shallow, "hosted/halved", {key: t / 2 for key, t in state_of(shallow, names[0]).items()})
         clips = hosted.load("sd3", checkpoint, other, weights=weights), hosted.stock(kind, [other, names[1]])
         compare(clips, encode)
-        with pytest.raises(TriptychError, match="Only sd3 takes three"):
+        with pytest.raises(TriptychError, match="only sd3 takes three"):
             hosted.load("flux", names[0], names[1], other)
 
 

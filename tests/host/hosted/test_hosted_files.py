@@ -126,7 +126,7 @@ def test_a_gguf_with_and_without_its_mmproj(new_comfy, shallow, name, architectu
         converted.write_model(folder / "Qwen-Q8_0.gguf", architecture, state)
         clip, _ = loaded(kind, "Qwen-Q8_0.gguf")
         assert_same(use(kind, clip), use(kind, expected))
-        with pytest.raises(TriptychError, match="for text only.*Put its mmproj file beside it"):
+        with pytest.raises(TriptychError, match="Put its mmproj file beside it.*for text only"):
             use(kind, clip, "image")
         converted.write_mmproj(folder / "mmproj-F16.gguf", state)
         assert_same(use(kind, loaded(kind, "Qwen-Q8_0.gguf")[0], "image"), use(kind, expected, "image"))
@@ -155,7 +155,7 @@ def test_gemma_3_as_gguf_and_as_googles_folder(new_comfy, shallow):
 
         own.rename(folder / "tower.gguf")
         assert_same(image_rows(loaded(kind, "gemma-3-12b-it-Q4_K_M.gguf", "tower.gguf")[0]), wanted)
-        with pytest.raises(TriptychError, match="tower.gguf is a vision tower.*main GGUF"):
+        with pytest.raises(TriptychError, match="main GGUF.*tower.gguf is a vision tower"):
             loaded(kind, "tower.gguf")
 
         (folder / "tokenizer.model").write_bytes(state.pop("spiece_model").numpy().tobytes())

@@ -185,7 +185,7 @@ def test_strength_of_a_language_model(new_comfy, shallow, name, weights):
 def test_strength_on_stocks_clip(comfy, shallow):
     for inputs in ({"t5_strength": 0.5, "clip_l_strength": 0}, {"t5_strength": 0}):
         assert_same(*(run("TriptychEncode", clip=clip, text="a fox", **inputs)[0] for clip in both(shallow)))
-    assert "t5_text holds only spaces" in run("TriptychEncode", clip=both(shallow)[1], text="a", t5_text="\t")[1]
+    assert "Clear t5_text" in run("TriptychEncode", clip=both(shallow)[1], text="a", t5_text="\t")[1]
 
 
 def test_a_slider_is_never_lost(new_comfy, shallow):
@@ -208,7 +208,7 @@ def test_a_slider_is_never_lost(new_comfy, shallow):
                 use()
         for other, file, message in (
             (plain, slider(shallow, 64)[0], "made for another model.*CLIP-L has width 768"),
-            (stock(kind, names), name, "Load it with Triptych Load CLIP, or turn on"),
+            (stock(kind, names), name, "Load the CLIP with Triptych Load CLIP, or turn on"),
         ):
             with pytest.raises(TriptychError, match=message):
                 steered(other, file)

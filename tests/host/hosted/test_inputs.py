@@ -29,7 +29,7 @@ def encoded(clip, text):
 
 @pytest.mark.parametrize("name", ["sd15", "wan", "flux"])
 def test_an_encoder_that_cannot_generate(new_comfy, name):
-    with hosted.thin(name) as (kind, names), pytest.raises(TriptychError, match="cannot write text.*Qwen3.5"):
+    with hosted.thin(name) as (kind, names), pytest.raises(TriptychError, match="Qwen3.5.*cannot write text"):
         generated(hosted_kinds.ours(kind, names))
 
 
@@ -38,15 +38,17 @@ def test_pictures_and_video_that_are_never_seen(new_comfy):
     with hosted.thin("qwen3vl_8b") as (kind, names):
         clip = hosted_kinds.ours(kind, names)
         assert generated(clip, image=picture) == ""
-        assert "never gets the picture. Turn use_default" in generated(clip, image=picture, use_default_template=False)
+        notice = generated(clip, image=picture, use_default_template=False)
+        assert "Turn use_default" in notice and "never gets the picture" in notice
         assert "never gets the video" in generated(clip, video=video)
         notices = generated(clip, image=picture, video=video)
         assert "never gets the video" in notices and "picture" not in notices
         for grey in (picture[..., :1], picture[..., 0]):
-            with pytest.raises(TriptychError, match="needs a picture in colour.*Convert Mask to Image"):
+            with pytest.raises(TriptychError, match="Convert Mask to Image.*needs a picture in colour"):
                 generated(clip, image=grey)
     with hosted.thin("anima") as (kind, names):
-        assert "never gets the picture. Disconnect" in generated(hosted_kinds.ours(kind, names), image=picture)
+        notice = generated(hosted_kinds.ours(kind, names), image=picture)
+        assert "Disconnect" in notice and "never gets the picture" in notice
 
 
 def test_control_tokens_and_chats(new_comfy):
@@ -54,7 +56,7 @@ def test_control_tokens_and_chats(new_comfy):
         clip = hosted_kinds.ours(kind, names)
         assert '"<|lyrics_start|>" is no control token for this encoder' in encoded(clip, "<|lyrics_start|>la la")
         assert encoded(clip, "<|im_start|>a fox<|im_end|>") == ""
-        assert encoded(clip, "a fox</s>").endswith("Remove it.")
+        assert 'Remove the control token "</s>". ' in encoded(clip, "a fox</s>")
     for name in ("mage", "qwen_image"):
         with hosted.thin(name) as (kind, names):
             clip, chat = hosted_kinds.ours(kind, names), "<|im_start|>user\na fox<|im_end|>\n<|im_start|>assistant\n"

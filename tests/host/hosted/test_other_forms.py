@@ -63,7 +63,7 @@ def test_a_strip_for_text_only(new_comfy, shallow, name):
     with in_float32(shallow, name, QWEN3VL_32B if name == "minimax" else QWEN3VL) as (kind, expected, state, folder):
         for clip in both_ways(kind, folder, renamed(state, TEXT_ONLY)):
             assert_same(use(kind, clip), use(kind, expected))
-            with pytest.raises(TriptychError, match="is for text only.*Disconnect that input"):
+            with pytest.raises(TriptychError, match="Disconnect that input.*is for text only"):
                 use(kind, clip, "image")
         if name == "boogu":  # under Qwen3's names, only a config.json shows what it is
             (folder / "config.json").write_text(
@@ -113,7 +113,7 @@ def test_a_vocabulary_beside_the_file(new_comfy, shallow, name, tensor, file):
         data = state.pop(tensor).numpy().tobytes()
         state = hf_names.gemma4(state) if name == "gemma4_e2b" else state
         (folder / "tokenizer.json").write_bytes(m.vocabularies.gpt_oss())  # another model's
-        with pytest.raises(TriptychError, match=r"no vocabulary in or beside it. Download \S+ from the model's page"):
+        with pytest.raises(TriptychError, match=r"Download \S+ from the model's page.*no vocabulary in or beside it"):
             both_ways(kind, folder, state)
         (folder / file).parent.mkdir(exist_ok=True)
         (folder / file).write_bytes(_mistrals_tokenizer_json(data) if "/" in file else data)
@@ -128,7 +128,7 @@ def test_gpt_oss_in_its_makers_form(new_comfy, shallow):
         {f"model.layers.0.{name}": torch.ones(512) for name in names},
         path := shallow.folder("text_encoders") / "oss.safetensors",
     )
-    with pytest.raises(TriptychError, match="GPT-OSS in its maker's form.*gpt_oss_20b_nvfp4"):
+    with pytest.raises(TriptychError, match="gpt_oss_20b_nvfp4.*GPT-OSS in its maker's form"):
         hosted.load("lens", path.name)
     path.unlink()
 

@@ -3,6 +3,7 @@
 import copy
 import gc
 import shutil
+import re
 import sys
 import weakref
 from unittest import mock
@@ -252,12 +253,12 @@ def test_a_misfit_that_may_never_be_sampled_gets_only_a_notice(new_comfy, shallo
             },
             {"7:sampler": node("KSampler", **links, latent_image=["gate", 0]), "gate": node("Gate")},
         ):
-            assert said(graph | changes).startswith("Triptych: z_image_turbo")
+            assert re.match("Triptych: .* z_image_turbo", said(graph | changes))
         assert said(graph | {"7:sampler": node("KSampler", **links, denoise=0.5, steps=20)}).startswith("Error: ")
         with mock.patch.object(
             checking, "jobs", lambda: [graphs.Job(graphs.compat.current_run().prompt_id, graph, ["x"])]
         ):
-            assert said(graph).startswith("Triptych: z_image_turbo")  # only another output is run
+            assert re.match("Triptych: .* z_image_turbo", said(graph))  # only another output is run
 
 
 def test_ace_steps_small_file_in_both_slots(new_comfy):
@@ -276,7 +277,7 @@ def test_checkpoints_are_checked_as_other_loaders_are(new_comfy, shallow):
     with checkpoint(shallow, "sd15") as name, files(shallow, "anima") as (small,), hosted.switch_on():
         whole = node("CheckpointLoaderSimple", ckpt_name=name)
         as_model = sampled(shallow, node("CLIPLoader", clip_name=small, type="stable_diffusion"), unet=whole)
-        assert said(as_model).startswith(f"Error: {name} is ") and "needs CLIP-L" in said(as_model)
+        assert re.match(f"Error: .* {name} is .*needs CLIP-L", said(as_model))
         as_clip = sampled(shallow, whole)
         as_clip["lora"]["inputs"]["clip"] = ["clip", 1]
         assert "is Z-Image, which needs Qwen3-4B" in said(as_clip) and "Take the CLIP from the Load CLIP" in said(

@@ -74,7 +74,7 @@ def test_a_lora_that_changes_nothing(comfy, shallow):
     for name, cause in idle.items():
         compare(clips, lora(name, 1.0), node("CLIPTextEncode", text="a fox"))
         again = report(name)
-        assert "cache hit" in again and f'Notice: The LoRA "{name}" changes nothing' in again and cause in again
+        assert "cache hit" in again and f'The LoRA "{name}" changes nothing' in again and cause in again
     for name in (shallow.lora(), shallow.lora("picture only", stems={"lora_unet_x": (4, 4)})):
         assert "Notice" not in report(name)
     assert "Notice" not in run("TriptychEncode", clip=clips[0], text="a fox")[1]
@@ -125,9 +125,9 @@ def test_folders_are_walked_again_only_after_a_change(new_comfy, tmp_path):
 
 def test_sockets_are_named_as_on_the_node(new_comfy, shallow):
     t5 = load(shallow.name("t5"))
-    with pytest.raises(TriptychError, match=r"clip_l is connected to T5-XXL .* Connect it to t5xxl\."):
+    with pytest.raises(TriptychError, match=r"Connect the encoder to t5xxl\. clip_l is connected to T5-XXL"):
         run("TriptychSD3", clip_l=t5)
-    with pytest.raises(TriptychError, match=r"Connect it to t5\."):
+    with pytest.raises(TriptychError, match=r"Connect the encoder to t5\."):
         run("TriptychCombine", target="sd3", llm=t5)
 
 
@@ -253,7 +253,7 @@ def test_two_sliders_of_one_name_and_a_file_that_is_replaced(new_served, server)
         a=making("night"), b=making("rain"), **comparing("x", slider=["a", 0]), **comparing("y", slider=["b", 0])
     )
     _, together = run_on(server, graph)
-    assert "Give each a name of its own" in str([together[key]["notices"] for key in "ab"])
+    assert "Give each node a name of its own" in str([together[key]["notices"] for key in "ab"])
     assert output(together, "x") != output(together, "y")
     for key, toward in (("x", "night"), ("y", "rain")):
         run_on(server, graph_of(make=making(toward)))

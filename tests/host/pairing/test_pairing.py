@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import ExitStack, contextmanager
+import re
 from unittest import mock
 
 import numpy as np
@@ -98,8 +99,8 @@ def test_against_the_type(new_comfy, shallow):
         for loader, parts in (
             (ours("krea2", qwen), ("is Qwen3-4B, but type krea2 needs Qwen3-VL-4B", f"Choose {vl}", "lumina2 for Z-I")),
             (ours("wan", qwen), ("type wan needs UMT5-XXL", "Download umt5_xxl_fp8_e4m3fn_scaled.safetensors into")),
-            (ours("lumina2", clip_l), ("is CLIP-L", f"For Z-Image, choose {qwen}")),
-            (ours("lumina2", small), ("is Qwen3-0.6B", f"For Z-Image, choose {qwen}")),
+            (ours("lumina2", clip_l), ("is CLIP-L", f"{qwen} for Z-Image")),
+            (ours("lumina2", small), ("is Qwen3-0.6B", f"{qwen} for Z-Image")),
             (ours("flux", t5), ("type flux needs CLIP-L and T5-XXL", f"Choose {clip_l}")),
             (ours("wan", t5), ("Error: ", "is T5-XXL, but type wan needs UMT5-XXL")),
         ):
@@ -137,20 +138,21 @@ def test_against_the_diffusion_model(new_comfy, shallow):
     ):
         wrong = ours("stable_diffusion", small)
         expected = (
-            f"z_image_turbo.safetensors is Z-Image, which needs Qwen3-4B (type lumina2), but {small} is Qwen3-0.6B. "
-            f"Choose {qwen}, then set type to lumina2."
+            f"Choose {qwen}, then set type to lumina2. "
+            f"z_image_turbo.safetensors is Z-Image, which needs Qwen3-4B (type lumina2), but {small} is Qwen3-0.6B."
         )
         assert said(sampled(shallow, wrong)) == f"Error: {expected}"
         with hosted.switch_on():
             stocks = node("CLIPLoader", clip_name=small, type="stable_diffusion")
             assert said(sampled(shallow, stocks)) == f"Error: {expected}"
-        assert "does not work with type flux2. Set type to lumina2." in said(sampled(shallow, ours("flux2", qwen)))
+        text = said(sampled(shallow, ours("flux2", qwen)))
+        assert text.startswith("Error: Set type to lumina2. ") and text.endswith("does not work with type flux2.")
         klein = sampled(shallow, ours("flux2", qwen), "flux-2-klein-9b.safetensors")
-        assert "Error: flux-2-klein-9b.safetensors is Flux.2 Klein 9B, which needs Qwen3-8B" in said(klein)
-        assert "Download qwen_3_8b_fp8mixed.safetensors" in said(klein)
+        assert "flux-2-klein-9b.safetensors is Flux.2 Klein 9B, which needs Qwen3-8B" in said(klein)
+        assert said(klein).startswith("Error: Download qwen_3_8b_fp8mixed.safetensors")
 
         # It may work: the rows have the right width, another pack has the model, or the sampler may never run.
-        assert said(sampled(shallow, ours("stable_diffusion", vl))).startswith("Triptych: z_image_turbo")
+        assert re.match("Triptych: .* z_image_turbo", said(sampled(shallow, ours("stable_diffusion", vl))))
         switched = node("ComfySwitchNode", switch=False, on_true=["7:sampler", 0], on_false=["7:sampler", 0])
         for changes in (
             {"patch": node("Patcher", model=["lora", 0])},
@@ -170,15 +172,14 @@ def test_against_the_diffusion_model(new_comfy, shallow):
         shapes = diffusion_headers.model_for("z_image")[1]
         tensors = {key: np.zeros(shape, np.float16) for key, shape in shapes.items()}
         ggufs.write(shallow.base / "models/diffusion_models/z.gguf", "lumina2", tensors)
-        assert said(sampled(shallow, wrong, unet=node("UnetLoaderGGUF", unet_name="z.gguf"))).startswith(
-            "Error: z.gguf"
-        )
+        text = said(sampled(shallow, wrong, unet=node("UnetLoaderGGUF", unet_name="z.gguf")))
+        assert text.startswith("Error: ") and "z.gguf is Z-Image" in text
         diffusion_headers.write(
             path := shallow.folder("checkpoints") / "sd_xl_base.safetensors", "model.diffusion_model."
         )
         text = said(sampled(shallow, wrong, unet=node("CheckpointLoaderSimple", ckpt_name=path.name)))
         path.unlink()
-        assert text.startswith("Error: sd_xl_base.safetensors is SDXL, which needs CLIP-L and CLIP-G (type sdxl)")
+        assert re.match(r"Error: .* sd_xl_base.safetensors is SDXL, which needs CLIP-L and CLIP-G \(type sdxl\)", text)
 
 
 def test_triptych_combine_is_checked_too(new_comfy, shallow):
@@ -187,7 +188,7 @@ def test_triptych_combine_is_checked_too(new_comfy, shallow):
     graph = sampled(shallow, node("TriptychCombine", target="sd15"))
     with (
         with_our_nodes(),
-        pytest.raises(TriptychError, match="is Z-Image, which needs Qwen3-4B.*Combine with target z_image"),
+        pytest.raises(TriptychError, match="Combine with target z_image.*is Z-Image, which needs Qwen3-4B"),
     ):
         comfy_host.run_in(graph, "clip", {"target": "sd15", "clip_l": encoder})
 

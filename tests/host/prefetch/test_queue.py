@@ -158,7 +158,7 @@ def test_small_pictures_are_worked_out_and_a_large_one_waits_for_its_job(new_com
         graphs = [job(loader(kind, names), "a fox"), edit(small), *map(edit, costly)]
         with on_a_small_gpu(eviction_seconds=60) as gpu:
             done = gpu.queue.run(*graphs)
-        assert ["cache hit" in reports(one) for one in done[1:]] == [True, False, False]
+        assert ["encoded with an earlier prompt" in reports(one) for one in done[1:]] == [True, False, False]
         assert_as_stock(done, graphs, kind, names)
 
 

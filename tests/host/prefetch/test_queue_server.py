@@ -94,7 +94,7 @@ def test_every_job_of_a_mixed_queue_gives_what_it_gives_alone(new_served, shallo
         entries = {name: server.wait_for(run) for name, run in runs.items()}
         assert "embedding:" in str(entries.pop("faulty")["status"]["messages"][-1][1]["exception_message"])
         assert "<lora" in shown(runs["noticed"]) and "<lora" not in shown(runs["texts"])
-        assert "cache hit" in shown(runs["no lora"]) and "cache hit" not in shown(runs["lora"])
+        assert "encoded earlier" in shown(runs["no lora"]) and "encoded earlier" not in shown(runs["lora"])
         server.ask("/settings", {"Triptych.ReplaceLoaders": False})
         results = {name: values_of(entry) for name, entry in entries.items()}
         for name, result in results.items():

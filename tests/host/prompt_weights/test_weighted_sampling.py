@@ -288,7 +288,7 @@ def test_conditionings_that_have_lost_their_weights_are_refused(new_comfy):
 def test_a_model_that_cannot_apply_the_weights_is_refused(new_comfy):
     model, clip = pair_of("z_image")
     conditioning = encode(weighted(model, clip)[1], "a (red:2) fox")
-    with pytest.raises(TriptychError, match="Connect that node's MODEL output"):
+    with pytest.raises(TriptychError, match="Connect the MODEL output of Triptych Prompt Weights"):
         sample("z_image", model, conditioning)
     with pytest.raises(TriptychError, match="encoded for Z-Image, but the model is Qwen-Image"):
         sample("qwen_image", weighted(*pair_of("qwen_image"))[0], conditioning)

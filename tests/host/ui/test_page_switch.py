@@ -110,7 +110,7 @@ def test_the_toggle_for_fast_arithmetic(page):
     build(page, ["checkpoint"])
     page.set("checkpoint text", "text", "a quick hare")
     exact = run()
-    page.shows("checkpoint text", "float32 products", badge=COMPUTED)
+    page.shows("checkpoint text", "float32 arithmetic", badge=COMPUTED)
 
     with settings_dialog(page) as dialog:
         toggle = dialog.get_by_role("switch", name="Use the CPU's quickest arithmetic")
@@ -119,7 +119,7 @@ def test_the_toggle_for_fast_arithmetic(page):
             toggle.click()
     fast = run()
     page.settle()
-    page.shows("checkpoint text", " products", badge=COMPUTED)
+    page.shows("checkpoint text", " arithmetic", badge=COMPUTED)
     if "bf16" in page.ask("badgeOf('checkpoint text').textContent"):  # not every CPU has anything quicker
         assert 1e-4 < error(fast, exact) < 5e-2
     else:
