@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import shutil
 from contextlib import ExitStack
 from types import FunctionType
@@ -17,6 +18,7 @@ from comfy_host import our_clip
 from support import hosted
 from support.checks import error
 from support.parity import assert_same, compare, encode, lora, text
+from support.processors import quickest_at
 from triptych import TriptychError
 
 NO_RAM = "DefaultCPUAllocator: can't allocate memory"
@@ -224,3 +226,17 @@ def test_free_memory_empties_the_ram(served, server):
     assert all(kept(0))
     server.ask("/api/free", {"free_memory": True})
     assert kept(0) == [0, 0]
+
+
+def test_the_switchs_fast_results_stay_apart_from_its_exact_ones(new_comfy):
+    with hosted.thin("sd15") as (kind, names), quickest_at("BFloat16"):
+        expected, results = encode(hosted.stock(kind, names))[0][0], []
+        for is_fast in ("1", "0", "1"):
+            with mock.patch.dict(os.environ, TRIPTYCH_FAST=is_fast):
+                clip = hosted.switched(kind, names)
+            results.append((error(encode(clip)[0][0], expected), clip.stats.arithmetic, clip.stats.is_hit))
+            hosted.restart()
+    fast, exact, known = results
+    assert 1e-4 < fast[0] < 2e-2 and fast[1:] == ({"bf16"}, False)
+    assert exact[0] < 1e-5 and exact[1:] == ({"float32"}, False)
+    assert known == (fast[0], set(), True)
