@@ -53,14 +53,6 @@ _START = """([script, argument]) => {
   );
 }"""
 _REMEMBER = "app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState()"
-_HAS_DRAFT = """() => {
-  const nodes = JSON.stringify(app.rootGraph.serialize().nodes.map((node) => node.widgets_values));
-  const drafts = Object.values(localStorage).filter((value) => value.includes(app.rootGraph.id));
-  return drafts.some((draft) => {
-    const stored = JSON.parse(JSON.parse(draft).data ?? "{}").nodes;
-    return JSON.stringify(stored?.map((node) => node.widgets_values)) === nodes;
-  });
-}"""
 _BUILD = """async (nodes) => {
   await app.extensionManager.command.execute("Comfy.NewBlankWorkflow");
   for (const [title, [type, pos, values]] of Object.entries(nodes)) {
@@ -206,8 +198,6 @@ class Page:
         return self.ask(_CONTRAST)
 
     def reload(self):
-        """Reload the tab, once it has stored its draft."""
-        self.until(_HAS_DRAFT)
         self.browser.reload()
         self._wait_for_a_workflow()
 

@@ -19,7 +19,8 @@ FIELDS = [f"{part}_{name}" for part in ("clip_l", "clip_g", "t5", "llm") for nam
 SEEN_FIELDS = """(names) => {
   const node = titled("encode");
   if (LiteGraph.vueNodesMode) {
-    return names.filter((name) => document.querySelector(`.lg-node[data-node-id="${node.id}"]`).innerText.includes(name));
+    const { innerText } = document.querySelector(`.lg-node[data-node-id="${node.id}"]`);
+    return names.filter((name) => innerText.includes(name));
   }
   return node.widgets.filter((one) => (node.isWidgetRowVisible ?? node.isWidgetVisible).call(node, one))
     .map(({ name }) => name).filter((name) => names.includes(name));
