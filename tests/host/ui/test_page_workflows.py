@@ -114,6 +114,7 @@ def test_a_notice_and_an_error_change_no_node(either_page, new_served):
                 status = page.run()["status"]
             assert status["status_str"] == ("error" if is_faulty else "success"), (path.stem, status)
             page.until(HAS_BADGE, kind)
+            page.screenshot(f"{path.stem}, {page.style}, {kind}")
             if is_faulty:
                 assert path in templates or overlapping(page.ask("layout()")) == [], path.stem
                 page.ask(CLEAR_COMFYUIS_ERROR)
