@@ -33,10 +33,13 @@ set_up_pythons() {
   for name in comfy comfy-forks comfy-packs llama-src trainers; do # the tests look for these in the home folder
     ln -s "$HOME/$name" "$WINEPREFIX/drive_c/users/$(id -un)/$name"
   done
+  # Without this file, Ray asks the clouds' metadata servers where it runs, even with its usage statistics off.
+  echo '{}' >"$WINEPREFIX/drive_c/users/$(id -un)/ray_bootstrap_config.yaml"
   for name in python comfy-python; do
     micromamba create -y -q -p "$folder/$name.env" --platform win-64 -c conda-forge python=3.12
     cp scripts/wine/wine_gaps.py "$folder/$name.env/Lib/site-packages"
-    echo 'import wine_gaps' >"$folder/$name.env/Lib/site-packages/wine_gaps.pth"
+    # The tests' portable build reads only the first of these files, and the wheel's environment only the second.
+    echo 'import wine_gaps' | tee "$folder/$name.env/Lib/site-packages/"{wine_gaps.pth,sitecustomize.py} >/dev/null
     cp scripts/wine/launcher.sh "$folder/$name"
   done
 }
@@ -75,7 +78,7 @@ main() {
   # With the checkout's own path, since Triptych is installed as a link to it.
   set_up packages "$PWD/pyproject.toml" requirements*.txt ${comfy_list:+"$comfy_list"} "${pack_lists[@]}"
   unset COMFYUI_PATH COMFYUI_FORKS COMFYUI_PACKS CHROMIUM TRIPTYCH_FLAX_PYTHON # these would name Linux's paths
-  "$folder/python" -m pytest "$@"
+  "$folder/python" -P -m pytest "$@" # -P, or our folders would hide the folders of tests that have their names
 }
 
 main "$@" </dev/null 2>&1 | cat # under Wine, Python's standard streams must be pipes or files
