@@ -217,7 +217,10 @@ def test_what_is_not_used_gets_a_notice(shallow):
         (triptych.combine("flux", clip_l.at_layer(-2), stand_in="zeros").encode("a"), "only its pooled vector"),
         (triptych.combine("sd15", clip_l.at_layer(-2), clip_skip=3).encode("a"), "a later setting"),
         (sd3.encode("a", texts={"clip_l": " "}), "Clear clip_l_text to use the main text. It holds only spaces"),
-        (triptych.combine("sd3", t5).encode("a", texts={"t5": "\n\u200b"}), "Clear t5_text to use the main text. It holds only spaces"),
+        (
+            triptych.combine("sd3", t5).encode("a", texts={"t5": "\n\u200b"}),
+            "Clear t5_text to use the main text. It holds only spaces",
+        ),
         (sd3.encode("a", strengths={"t5": 0.5}), "t5_strength is not used"),
         (sd3.encode("a", strengths={"llm": 0}), "llm_strength is not used"),
     ):

@@ -105,7 +105,9 @@ def test_encode(comfy, shallow):
     conditioning, report = run("TriptychEncode", clip=ours, text="a (fox:1,2)", t5_text="a dog", llm_strength=1.0)
     texts = {"clip_l": "a (fox:1,2)", "clip_g": "a (fox:1,2)", "t5xxl": "a dog"}
     assert_same(conditioning, run("CLIPTextEncodeSD3", clip=stock, empty_padding="empty_prompt", **texts)[0])
-    assert "T5-XXL: 4 tokens in 1 chunk, cpu, F16 weights, float32 arithmetic" in report and 'Write "(fox:1.2)"' in report
+    assert (
+        "T5-XXL: 4 tokens in 1 chunk, cpu, F16 weights, float32 arithmetic" in report and 'Write "(fox:1.2)"' in report
+    )
     conditioning, report = run("TriptychEncode", clip=ours, text="a (fox:1,2)", t5_strength=0)
     assert conditioning[0][0].shape[1] == 77 and report.count("cache hit") == 2 and "T5-XXL: left out" in report
     assert "fox:1.21" in run("TriptychInspect", clip=ours, text="((fox:1.1))", syntax="a1111")[0]

@@ -2,8 +2,8 @@
 
 import copy
 import gc
-import shutil
 import re
+import shutil
 import sys
 import weakref
 from unittest import mock

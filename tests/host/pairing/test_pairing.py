@@ -1,8 +1,8 @@
 """A wrong encoder is named on its loader: against the type, and against the diffusion model that gets its rows."""
 
+import re
 import shutil
 from contextlib import ExitStack, contextmanager
-import re
 from unittest import mock
 
 import numpy as np
