@@ -91,7 +91,7 @@ def may_run(source: WeightSet, device: torch.device, compute: torch.dtype, pinne
     )
     if fault is not None:
         notify(
-            f"{device} failed Triptych's self-check: {fault}. So {source.label} runs on the CPU, and is not cached. "
-            'Update torch and the graphics driver, or set the device to "cpu".'
+            f'Update torch and the graphics driver, or set the device to "cpu". {device} failed Triptych\'s self-check '
+            f"({fault}), so {source.label} runs on the CPU, and is not cached."
         )
     return fault is None

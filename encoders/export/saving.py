@@ -192,7 +192,7 @@ def save(
     notify(*_caveats(converter, destination))
     if encoder.layer is not None:
         notify(
-            f"The file keeps every block, with a note of layer {encoder.layer}. Triptych's loaders of one encoder "
-            "follow that note. After any other loader, set the layer again."
+            "Set the layer again after any loader but Triptych's loaders of one encoder. The file keeps every block, "
+            f"with a note of layer {encoder.layer} that only those follow."
         )
     return [*shards, *texts]

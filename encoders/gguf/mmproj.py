@@ -141,8 +141,8 @@ def tower_beside(model: Bundle, architecture: str, width: int) -> tuple[Bundle |
     if not fitting:
         return None, "Put its mmproj file beside it.", notices
     advice = (
-        f"{fitting[0].label} would fit, but is named for another model. If it is this one's, choose it as clip_name2 "
-        "of Triptych Load CLIP. If not, put the model's own mmproj file beside it."
+        f"Put the model's own mmproj file beside it, or choose {fitting[0].label} as clip_name2 of Triptych Load CLIP: "
+        "that one would fit, but is named for another model."
     )
     return None, advice, notices
 

@@ -146,7 +146,7 @@ def test_gemma_3_as_gguf_and_as_googles_folder(new_comfy, shallow):
         converted.write_model(folder / "gemma-3-12b-it-Q4_K_M.gguf", "gemma3", state)
         other = {key: -tensor if "vision" in key else tensor for key, tensor in state.items()}
         converted.write_mmproj(folder / "mmproj-gemma-3-12b-it-tuned-f32.gguf", other)
-        with pytest.raises(TriptychError, match="tuned-f32.gguf would fit, but is named for another model.*clip_name2"):
+        with pytest.raises(TriptychError, match="tuned-f32.gguf as clip_name2.*is named for another model"):
             image_rows(loaded(kind, "gemma-3-12b-it-Q4_K_M.gguf")[0])
         converted.write_mmproj(own := folder / "mmproj-gemma-3-12b-it-f16.gguf", state, early_names=True)
         clip, notices = loaded(kind, "gemma-3-12b-it-Q4_K_M.gguf")
