@@ -57,7 +57,8 @@ def tile_elements(rows: int, row_length: int) -> int:
     """Return the size of tile for multiplying a weight by this many rows of input."""
     few_threads = torch.get_num_threads() <= 2
     if _prefers_onednn(rows):
-        return 1 << 22 if rows == 1 else min((256 if few_threads else 1024) * row_length, _LARGEST_TILE)
+        tall_enough = (256 if few_threads else 1024) * row_length  # for each thread to have its share of rows
+        return 1 << 22 if rows == 1 else min(max(tall_enough, 1 << 20), _LARGEST_TILE)
     # With few rows a tile should stay in the processor's cache; with many, repacking them per tile costs more.
     if rows <= 96:
         # On a Xeon, the smaller tile makes a short prompt up to a third slower.
