@@ -42,19 +42,3 @@ def simulated_feed():
     stream = type("Stream", (), {"__getattr__": lambda self, name: lambda *_: self})()
     api = mock.Mock(Stream=lambda device: stream, current_stream=lambda device: stream, stream=nullcontext)
     return StreamedFeed(META, api=api)
-
-
-@torch.no_grad()
-def of_one_pass(clip, rows):
-    """Of a hosted language model's decoder: stock's own code, and our products."""
-    from triptych.engine.linear import Weights
-    from triptych.host.hosted.streaming.weights import Pass
-
-    root, streaming = clip.cond_stage_model, clip.patcher.hosted.skeleton.streaming
-    decoder = getattr(root, root.clip).transformer.model
-    embeds = torch.empty(1, rows, decoder.config.hidden_size, device=META)
-    with streaming.source.files() as files:
-        weights = Weights(streaming.source, files, streaming.numerics, feed=simulated_feed())
-        with streaming.during(Pass(weights, lambda: None, lambda done, total: None, 0)), Counts() as counts:
-            decoder(None, embeds=embeds)
-    return counts

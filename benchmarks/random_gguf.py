@@ -5,7 +5,6 @@ from functools import cache
 
 import gguf
 import numpy as np
-import torch
 
 import random_files
 
@@ -58,19 +57,13 @@ def _pool(kind):
     return blocks, with_scale(_DEVIATION / with_scale(1.0).std())
 
 
-def _tensor(architecture, name, kind, decoded):
+def _tensor(architecture, name, kind):
     shape, random = architecture.shape(name), np.random.default_rng(zlib.crc32(name.encode()))
     if len(shape) == 1:
         return random.normal(1, 0.1, shape).astype(np.float32)
     blocks, values = _pool(kind)
     chosen = random.integers(0, _POOL, shape[0] * shape[1] // values.shape[1])
-    return (values if decoded else blocks)[chosen].reshape(shape[0], -1)
-
-
-def float32_state(depth, kind):
-    """What the file's weights decode to, under Hugging Face's names."""
-    architecture = model(depth)
-    return {name: torch.from_numpy(_tensor(architecture, name, kind, True)) for name in architecture.parameters}
+    return blocks[chosen].reshape(shape[0], -1)
 
 
 def write(path, architecture, kind):
@@ -93,7 +86,7 @@ def write(path, architecture, kind):
     writer.add_add_space_prefix(False)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, depth)
     for name in architecture.parameters:
-        data = _tensor(architecture, name, kind, False)
+        data = _tensor(architecture, name, kind)
         ggml = gguf.GGMLQuantizationType[kind] if data.ndim == 2 else None
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data, raw_dtype=ggml)
     writer.write_header_to_file()
