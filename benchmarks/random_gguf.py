@@ -29,10 +29,6 @@ _POOL = 4093  # blocks; a prime, so that the rows of a matrix differ
 _DEVIATION = 0.02
 
 
-def ids_of(text):
-    return [TOKENS.index(f"<0x{byte:02X}>") for byte in text.encode()]
-
-
 def model(depth, name="Qwen3-4B"):
     return random_files.architecture(name, depth=depth, vocab=len(TOKENS))
 
