@@ -49,9 +49,9 @@ def _read(path: Path) -> tuple[dict[str, torch.Tensor], str, list[str]]:
         record = json.loads(metadata.get(_RECORD, "{}"))
         notices = record.get("notices") or json.loads(metadata.get("notices", "[]"))  # the second is a set's row's
         return tensors, record.get("target", _UNKNOWN), list(notices)
-    except FileNotFoundError as error:
-        raise TriptychError(f"{path} is not there. Check the name.") from error
     except OSError as error:
+        if not os.path.exists(path):  # on Windows, safetensors raises FileNotFoundError for a folder too
+            raise TriptychError(f"{path} is not there. Check the name.") from error
         raise TriptychError(f"{path} could not be read ({error}). Name a result's file.") from error
     except (safetensors.SafetensorError, ValueError, AttributeError, TypeError) as error:
         raise TriptychError(f"{path} is damaged, or is no saved result. Encode the prompt again.") from error
