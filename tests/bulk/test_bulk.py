@@ -155,6 +155,8 @@ def test_a_killed_run_loses_and_repeats_nothing(tiny, tmp_path, capsys):
 @pytest.fixture(scope="module")
 def one_ray():
     """The jobs share the Ray that the first one starts. It counts a GPU, so that they ask for one."""
+    if os.name == "nt" and "WINEPREFIX" in os.environ:
+        pytest.skip("Wine refuses the signal by which Ray stops its processes")
     with pytest.MonkeyPatch.context() as patch:
         for name in ("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
             patch.setenv(name, "0")  # Ray reads them when it is imported
@@ -167,6 +169,7 @@ def one_ray():
     shutdown()
 
 
+@pytest.mark.skipif(os.name == "nt", reason="on Windows, a worker cannot be found by its command line")
 def test_ray_gives_the_local_result_when_a_worker_is_killed(one_ray, tiny, tmp_path, capsys, monkeypatch):
     arguments, source, folder = many_captions(tiny, tmp_path, 500)
     killed, listening, commands = [], [], []
