@@ -6,6 +6,7 @@ COMFY/.venv/bin/python benchmarks/peers.py COMFY FOLDER [PART...] [--llama-cpp B
 """
 
 import json
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -97,6 +98,17 @@ def comfyui_gguf(path, architecture):
     return lambda ids: clip.cond_stage_model.qwen3_4b.transformer(ids, dtype=torch.float32)[0]
 
 
+def with_config(folder, kind, architecture):
+    """The kind's file, with the config.json that the library needs for a model of reduced size."""
+    from triptych.encoders.models.config_json import to_config
+
+    shutil.rmtree(own := folder / "with config", ignore_errors=True)
+    own.mkdir()
+    (own / "model.safetensors").hardlink_to(hosted_kinds.paths(kind, folder / "models")[0])
+    (own / "config.json").write_text(json.dumps(to_config(architecture)), "utf-8")
+    return own
+
+
 def prompts(options):
     """Six blocks of Qwen3-4B on 64 rows. For int8 convrot, llama.cpp has Q8_0"""
     import random_gguf
@@ -109,7 +121,7 @@ def prompts(options):
         for kind in ("F16", "Q8_0", "Q4_0", "Q4_K", "int8 convrot"):
             random_gguf.write(gguf, model, kind if kind != "int8 convrot" else "Q8_0")
             into_page_cache(gguf)
-            path = gguf if kind != "int8 convrot" else hosted_kinds.paths(rotated, options.folder / "models")[0]
+            path = gguf if kind != "int8 convrot" else with_config(options.folder, rotated, model)
             turns = ours_on(path, ids)[0]
             # Without `-embd` it would run the second half of the last block on one row only.
             turns["llama.cpp"] = lambda _: llama_bench(options, gguf, "-p", 64, "-n", 0, "-embd", 1)
@@ -123,6 +135,7 @@ def prompts(options):
             )
     table(["File", "`auto`, s", "llama.cpp over `auto`", "llama.cpp over `fast`", "ComfyUI-GGUF over `auto`"], rows)
     gguf.unlink()
+    shutil.rmtree(path)
 
 
 def generation(options):

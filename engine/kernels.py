@@ -75,6 +75,10 @@ class Float32(Kernel):
 class BFloat16(Kernel):
     name, dtype, tolerance = "bf16", torch.bfloat16, 1e-2
 
+    @staticmethod
+    def tile_elements(rows: int, row_length: int) -> int:
+        return cpu_matmul.tile_elements(rows, row_length)  # it decodes by way of the same float32 buffer
+
 
 class Int8ByBFloat16(Kernel):
     """Widens the weight inside the product, which spares a step of generation a pass over it."""
