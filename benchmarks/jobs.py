@@ -20,7 +20,6 @@ from measuring import interleaved, ratio, spread, table
 
 CASES = {
     "CLIP-L": full_width("sd15", 0),
-    "Qwen3-0.6B": full_width("anima", 28),
     "A thin Qwen3-0.6B": hosted_kinds.KINDS["anima"],
 }
 _NODES = """

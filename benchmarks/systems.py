@@ -1,11 +1,12 @@
 """The switch on other systems: Windows' build of Python and torch, and macOS's way of reading files, on Linux.
 
-COMFY/.venv/bin/python benchmarks/systems.py COMFY FOLDER [--windows PYTHON] [--rounds 5]
+COMFY/.venv/bin/python benchmarks/systems.py COMFY FOLDER [--windows PYTHON] [--fill-heap] [--rounds 5]
 
 PYTHON starts Windows' Python with ComfyUI's requirements, as `comfy-python` of scripts/wine.sh does. Each system has
 a process of its own, and they take turns on the same files of random weights.
 """
 
+import ctypes
 import json
 import subprocess
 import sys
@@ -31,7 +32,14 @@ AGAINST_STOCK = ("SDXL", "SD3, with those 6 blocks", "Qwen3-4B, 6 blocks")
 _ANSWER = "seconds: "
 
 
-def serve(comfy, folder, system):
+def fill_heap():
+    """Use up the gaps that a tokenizer leaves in the heap. Wine 8's malloc walks through them all, for every call."""
+    malloc = ctypes.CDLL("ucrtbase").malloc
+    for _ in range(600_000):
+        malloc(256)
+
+
+def serve(comfy, folder, system, fills_heap):
     """Take turns in this process: each is a line that names a case, who runs it, and the round."""
     hosted_cases.start(Path(comfy), Path(folder))
     if system == "macOS":
@@ -46,6 +54,8 @@ def serve(comfy, folder, system):
                 names = files.enter_context(hosted_kinds.thin(kind))
             hosted_cases.set_switch(who == "ours")
             clips[case, who] = hosted_kinds.stock(kind, names)
+            if system == "Windows" and fills_heap == "True":
+                fill_heap()
         forget()
         work = (generate, ids_of(number, 2), 32) if "Generation" in case else (encode, prompt(number, 45))
         print(f"{_ANSWER}{timed(work[0], clips[case, who], *work[1:])[0]}", flush=True)
@@ -65,7 +75,7 @@ def systems(options):
     with ExitStack() as stack:
         processes = {}
         for system, python in pythons.items():
-            command = [python, __file__, "--serve", options.comfy, options.folder, system]
+            command = [python, __file__, "--serve", options.comfy, options.folder, system, str(options.fill_heap)]
             processes[system] = stack.enter_context(subprocess.Popen(command, **pipes))
         for case, kind in CASES.items():
             turns = {system: partial(take_turn, process, case, "ours") for system, process in processes.items()}
@@ -85,4 +95,5 @@ if __name__ == "__main__":
         sys.exit(serve(*sys.argv[2:]))
     parser = hosted_cases.parser(__doc__, [systems])
     parser.add_argument("--windows", type=Path)
+    parser.add_argument("--fill-heap", action="store_true", help="for stock and Triptych alike; see fill_heap")
     hosted_cases.run_parts(parser.parse_args(), [systems])
