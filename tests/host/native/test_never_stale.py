@@ -106,7 +106,9 @@ def test_new_loaders_start_on_a_file_that_fits(new_comfy, shallow, tmp_path):
         lend(shallow.path("g"), tmp_path / "z.safetensors")
         starts = [start(f"TriptychLoad{kind}") for kind in ("ClipL", "ClipG", "T5XXL", "Encoder")]
         assert starts == [f"{name}.safetensors" for name in ("clip_g misnamed", "z", "b", "b")]
-        with pytest.raises(TriptychError, match=r"not CLIP-G. Choose z.safetensors here, or .* Triptych Load CLIP-L"):
+        with pytest.raises(
+            TriptychError, match=r"^Choose z.safetensors here, or .* Triptych Load CLIP-L .* not CLIP-G"
+        ):
             load("clip_g misnamed.safetensors", "TriptychLoadClipG")
 
 
@@ -165,7 +167,7 @@ def test_saving_again(new_comfy, shallow, tmp_path):
         with pytest.raises(TriptychError, match="already exists"):
             save("l_other", shard_gb=0.05)
         assert save(shard_gb=0.05) == restored
-        with pytest.raises(TriptychError, match=r"l.safetensors is already in .*text_encoders.* another name"):
+        with pytest.raises(TriptychError, match=r"^Choose another name. l.safetensors is already in .*text_encoders"):
             save("l_other", name="l", overwrite=True)
     shutil.rmtree(tmp_path / "clip")
 
