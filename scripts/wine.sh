@@ -57,6 +57,9 @@ set_up_packages() {
     for list in "${pack_lists[@]}"; do
       install_into comfy-python -r "$list" || echo "$list could not be installed, so that pack's tests may fail."
     done
+    if [ -d "$HOME/comfy-packs/ComfyUI_smZNodes" ]; then # it has no list, and would call pip, which this Python lacks
+      install_into comfy-python lark compel
+    fi
   fi
 }
 

@@ -1,5 +1,7 @@
 """The pack in a real server."""
 
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -10,7 +12,6 @@ from support import archive
 from support.checks import assert_close, error
 from support.parity import WEIGHTED
 from support.server import EXAMPLES, as_graph, encoder_part, serving
-from support.store import lend
 
 
 def latent(server, graph, clip, prompt=WEIGHTED):
@@ -79,15 +80,17 @@ def test_the_examples_are_found():
 
 def test_only_a_swapped_file_is_loaded_and_encoded_again(served, server, shallow):
     graph, _ = sd3_example(server)
-    server.run(graph)
-    swapped = server.base / "models/text_encoders/clip_l.safetensors"
+    swapped = server.base / "models/text_encoders/swapped.safetensors"
+    shutil.copy(shallow.path("l"), swapped)  # Windows could not remove a link to a file that another test has mapped
+    (loader,) = (node["inputs"] for node in graph.values() if node["class_type"] == "TriptychLoadClipL")
+    loader["name"] = swapped.name
     try:
+        server.run(graph)
         swapped.unlink()
-        lend(shallow.path("l_other"), swapped)
+        shutil.copy(shallow.path("l_other"), swapped)
         entry = server.queue(graph)
     finally:
         swapped.unlink()
-        lend(shallow.path("l"), swapped)
     cached = next(data["nodes"] for kind, data in entry["status"]["messages"] if kind == "execution_cached")
     assert {graph[key]["class_type"] for key in cached} == {"TriptychLoadClipG", "TriptychLoadT5XXL"}
     (encode,) = (key for key, node in graph.items() if node["class_type"] == "TriptychEncode")

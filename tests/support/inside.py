@@ -75,6 +75,8 @@ def serve(comfy, base, borrowed):
             failure = traceback.format_exc()
         with torch.inference_mode():  # so that no test finds the shared CLIPs loaded or patched
             unload_all_models()
+        if sys.platform == "win32":  # stock's discarded tensors map their files, which the next test may write again
+            gc.collect()
         pickle.dump(failure, answers)
         answers.flush()
 

@@ -43,6 +43,8 @@ def lend(source, destination):
     else:
         try:
             destination.hardlink_to(source)
+        except FileExistsError:  # a copy would be written through it, into the store
+            raise
         except OSError:  # another drive, or one that has no hard links
             shutil.copy2(source, destination)
 

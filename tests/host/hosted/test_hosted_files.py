@@ -86,13 +86,15 @@ QWEN25 = resized(QWEN25, "qwen_vl.Qwen2VLVisionTransformer", num_layers=1)
 def in_float32(shallow, name, model):
     """(the kind, stock's CLIP, its state, an empty folder). With float32 weights stock rounds nothing."""
     kind = replace(KINDS[name], files=(replace(model, name=f"{model.name}_float32", dtype="F32"),))
-    (folder := shallow.folder("text_encoders") / "converted").mkdir()
+    folder = shallow.folder("text_encoders") / "converted"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
     with thin(kind) as names:
         path = folder.with_name(names[0])
         try:
             yield kind, stock(kind, names), load_file(path), folder
         finally:
-            shutil.rmtree(folder)
+            shutil.rmtree(folder, ignore_errors=True)  # Windows keeps a file that the test's stock CLIP still maps
             path.unlink()
 
 
@@ -199,10 +201,10 @@ def test_every_quantised_format(new_comfy, shallow):
         assert error(result[0][0], expected[0][0]) > 0.01
 
         stem = "model.layers.1.self_attn.q_proj"
-        for change, message in (
-            ({f"{stem}.svd_down": torch.ones(2)}, "svd_down"),
-            ({f"{stem}.comfy_quant": None}, "note"),
+        for file, change, message in (
+            ("b.safetensors", {f"{stem}.svd_down": torch.ones(2)}, "svd_down"),
+            ("c.safetensors", {f"{stem}.comfy_quant": None}, "note"),
         ):
-            save_file({key: one for key, one in (state | change).items() if one is not None}, folder / "b.safetensors")
+            save_file({key: one for key, one in (state | change).items() if one is not None}, folder / file)
             with pytest.raises(TriptychError, match=message):
-                loaded(kind, "b.safetensors")
+                loaded(kind, file)

@@ -30,8 +30,12 @@ needs_converter = pytest.mark.skipif(
 
 
 def both_ways(kind, folder, state, name="a.safetensors"):
-    """The file through Triptych Load CLIP, streamed, and through stock's loader with the switch on."""
     save_file({key: tensor.clone() for key, tensor in state.items()}, folder / name)
+    return opened_both_ways(kind, name)
+
+
+def opened_both_ways(kind, name):
+    """The file through Triptych Load CLIP, streamed, and through stock's loader with the switch on."""
     clip, notices = loaded(kind, name)
     assert notices == []
     return clip, hosted.switched(kind, [f"converted/{name}"])
@@ -117,7 +121,7 @@ def test_a_vocabulary_beside_the_file(new_comfy, shallow, name, tensor, file):
             both_ways(kind, folder, state)
         (folder / file).parent.mkdir(exist_ok=True)
         (folder / file).write_bytes(_mistrals_tokenizer_json(data) if "/" in file else data)
-        for clip in both_ways(kind, folder, state):
+        for clip in opened_both_ways(kind, "a.safetensors"):
             assert clip.tokenize(TEXT) == expected.tokenize(TEXT)
             assert_same(use(kind, clip, text=TEXT), use(kind, expected, text=TEXT))
 

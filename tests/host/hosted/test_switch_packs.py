@@ -1,7 +1,8 @@
 """Five popular packs, installed together: their nodes that touch a CLIP give the same with the switch on as off."""
 
 import asyncio
-from contextlib import closing
+import io
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -32,7 +33,8 @@ def install():
     vars(predict2).setdefault("apply_rotary_pos_emb", None)  # some versions of ppm import it, for Anima's sampling
     server.PromptServer(asyncio.new_event_loop())  # the packs add their routes to it; it never listens
     add_nodes("nodes_latent")  # before rgthree, which imports it in an order that only a whole ComfyUI allows
-    add_nodes(*(PACKS / name for name in NAMES))
+    with redirect_stdout(io.StringIO()):  # rgthree prints an emoji, which Windows' code page lacks
+        add_nodes(*(PACKS / name for name in NAMES))
 
 
 def tiny_model():
