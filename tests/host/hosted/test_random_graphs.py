@@ -156,7 +156,7 @@ def run_queues(device, queues, cancel_at=None):
         matmuls = 0
 
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function in (torch.nn.functional.linear, torch.mm):
+            if function.__name__ in ("linear", "mm", "_linear_pointwise"):  # the last is oneDNN's, used on AMD
                 self.matmuls += 1
                 if self.matmuls == cancel_at:
                     nodes.interrupt_processing()
